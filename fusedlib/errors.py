@@ -1,0 +1,13 @@
+"""The errors that fusedlib raises on purpose. The command line prints them with no traceback."""
+
+
+class FusedlibError(Exception):
+    """A failure whose message names the cause."""
+
+
+class InputError(FusedlibError, ValueError):
+    """An argument or a file is wrong. The message names it."""
+
+
+class Unavailable(FusedlibError, RuntimeError):
+    """A back end, peer, device or model cannot serve this call here. The message says why."""

@@ -1,0 +1,1 @@
+"""Run files, statistics, verdicts and readers of other tools' results. Never imports torch."""

@@ -1,0 +1,61 @@
+"""What a run file holds about a kernel on its own: checks and raw timing samples."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Mode = Literal["alone", "between_gemms"]
+
+OURS = "fusedlib"
+"""The arm under study. Any other arm is a peer, named "library" or "library/variant"."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One back end on one input, judged against the float64 oracle."""
+
+    backend: str
+    case: str
+    input: str
+    """The awkward input that was applied, or "plain"."""
+    tokens: int
+    status: Literal["passed", "failed", "skipped"]
+    error: float | None = None
+    """The worst error as a share of what is allowed: above 1 fails."""
+    detail: str = ""
+    """Where and how it failed, or why it was skipped."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Every arm on one input. Sample i of each arm comes from the same interleaved round."""
+
+    case: str
+    tokens: int
+    mode: Mode
+    bytes: int
+    """The fewest bytes that one call must read and write."""
+    us: dict[str, list[float]]
+    missing: dict[str, str] = field(default_factory=dict)
+    """Why each arm that is absent from `us` was not timed."""
+
+
+@dataclass(frozen=True)
+class HostCost:
+    """Host microseconds per call with no CUDA graph.
+
+    Arms: "fusedlib" (eager), "fusedlib/compiled", "triton" (a bare launch of our kernel on
+    ready-made outputs) and the peers.
+    """
+
+    case: str
+    us: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A microbenchmark, with the ceiling that was measured beside it."""
+
+    copy_bytes_per_us: float
+    """Copy bandwidth, counting bytes read and bytes written."""
+    timings: list[Timing]
+    host: HostCost | None = None

@@ -1,0 +1,89 @@
+"""The run file: raw samples from one machine, with all that is needed to repeat them."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.files import read_text, write_text
+from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.kernel_records import Bench, Check
+from fusedlib.evidence.model_records import Logits, Scores, Serving, Step
+from fusedlib.paths import RECORDED_RUNS
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Where, when and how a run was made."""
+
+    device: str
+    interpreted: bool
+    """Kernels ran in Triton's interpreter, so the run says nothing about speed."""
+    versions: dict[str, str]
+    command: str
+    created: str
+    """ISO 8601, in UTC."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """One command's measurements. A part that was not measured is empty."""
+
+    fusion: str
+    """A fusion's name, or "all" for a model with every fusion that applies to it."""
+    environment: Environment
+    kernel_hashes: dict[str, str]
+    """The fingerprint of each kernel that the run exercised."""
+    checks: list[Check] = field(default_factory=list)
+    bench: Bench | None = None
+    steps: list[Step] = field(default_factory=list)
+    logits: list[Logits] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+    serving: list[Serving] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each part that was asked for is missing."""
+    format: int = FORMAT
+
+    @property
+    def stale(self) -> bool:
+        """Whether one of fusedlib's kernels has changed since this run."""
+        return any(built_in_hash(name) not in (None, h) for name, h in self.kernel_hashes.items())
+
+    def save(self, path: str | Path) -> None:
+        """Write the file whole or not at all."""
+        text = json.dumps(asdict(self), separators=(",", ":"), allow_nan=False)
+        write_text(Path(path), text + "\n")
+
+
+@dataclass(frozen=True)
+class _Header:
+    format: int
+
+
+def load_run(path: str | Path) -> Run:
+    """Read a run file. Any fault in it is an InputError that names the file."""
+    import msgspec  # only readers need it: a measuring machine may lack it
+
+    text = read_text(Path(path))
+    try:
+        version = msgspec.json.decode(text, type=_Header).format
+        if version != FORMAT:
+            raise InputError(f"{path}: run format {version}; this fusedlib reads format {FORMAT}")
+        return msgspec.json.decode(text, type=Run)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path}: damaged, or not a fusedlib run file: {error}") from None
+
+
+def load_runs(paths: Iterable[str | Path] = ()) -> list[Run]:
+    """Read run files and folders of them, oldest run first; by default the recorded runs."""
+    files: list[Path] = []
+    for path in [Path(p) for p in paths] or [RECORDED_RUNS]:
+        found = sorted(path.glob("*.json")) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path}: the folder holds no run file")
+        files += found
+    return sorted(map(load_run, files), key=lambda run: run.environment.created)

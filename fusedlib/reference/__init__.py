@@ -1,0 +1,12 @@
+"""Plain PyTorch: the definition of each op.
+
+Each function takes its public op's arguments, with one leading token dimension, and checks none of
+them. `precision=torch.float64` makes it the oracle: the roundings that the op defines stay, and
+all other arithmetic is exact for our purposes.
+"""
+
+from fusedlib.reference.norm import mla_norm_quant, rms_norm, rms_norm_quant
+from fusedlib.reference.rotary import qk_norm_rope, rope
+from fusedlib.reference.routing import grouped_topk
+
+__all__ = ["grouped_topk", "mla_norm_quant", "qk_norm_rope", "rms_norm", "rms_norm_quant", "rope"]

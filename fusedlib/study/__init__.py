@@ -1,0 +1,1 @@
+"""Takes the measurements: correctness, kernel timing, model steps, accuracy and serving."""
