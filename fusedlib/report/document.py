@@ -1,0 +1,104 @@
+"""A small document that shows as HTML in a notebook, as Markdown and as terminal text.
+
+Every string in it is text. Markup comes only from the types below, so a label that holds HTML,
+Markdown or terminal escapes is shown as it was typed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Tone = Literal["plain", "good", "bad", "warning"]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Emphasised text. The tone only adds colour: the words must carry the meaning."""
+
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Link:
+    """A link to an address that fusedlib made, never to one that a user's file gave."""
+
+    text: str
+    target: str
+
+
+Span = str | Mark | Link
+Line = Span | tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 3
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    """Prose. With a tone it stands out in a box."""
+
+    line: Line
+    tone: Tone | None = None
+
+
+@dataclass(frozen=True)
+class Caption:
+    """Small print: where the figures above come from."""
+
+    line: Line
+
+
+@dataclass(frozen=True)
+class Bullets:
+    lines: Sequence[Line]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns whose cells all start like numbers are aligned to the right."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Line]]
+
+    def is_numeric(self, column: int) -> bool:
+        return all(plain(row[column])[:1] in "0123456789+-\u2212\u2013" for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    language: str = "text"
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Detail that a reader opens on demand. A terminal shows it open."""
+
+    title: str
+    blocks: Sequence[Block]
+
+
+Block = Heading | Paragraph | Caption | Bullets | Table | Code | Folded
+
+
+def spans(line: Line) -> tuple[Span, ...]:
+    return line if isinstance(line, tuple) else (line,)
+
+
+def words(span: Span) -> str:
+    """A span's text on one line, with no control characters."""
+    return printable(span if isinstance(span, str) else span.text).replace("\n", " ")
+
+
+def plain(line: Line) -> str:
+    return "".join(map(words, spans(line)))
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
