@@ -1,0 +1,44 @@
+"""Fused Triton kernels for LLM inference, and the evidence for switching them on.
+
+Names load on first use, so importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "rms_norm_quant": "ops",
+    "mla_norm_quant": "ops",
+    "rope": "ops",
+    "rope_": "ops",
+    "qk_norm_rope": "ops",
+    "qk_norm_rope_": "ops",
+    "grouped_topk": "ops",
+    "choose_backend": "ops",
+    "Quantized": "reference.formats",
+    "rope_table": "reference.rope_table",
+    "rope_table_for": "reference.rope_table",
+    "Case": "fusions",
+    "Fusion": "fusions",
+    "FUSIONS": "fusions",
+    "measure": "study.measure",
+    "load_run": "evidence.run",
+    "audit": "evidence.audit",
+    "FusedlibError": "errors",
+    "InputError": "errors",
+    "Unavailable": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fusedlib' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"fusedlib.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,7 +6,7 @@ all other arithmetic is exact for our purposes.
 """
 
 from fusedlib.reference.norm import mla_norm_quant, rms_norm, rms_norm_quant
-from fusedlib.reference.rotary import qk_norm_rope, rope
+from fusedlib.reference.rotary import qk_norm_rope, qk_norm_rope_, rope, rope_
 from fusedlib.reference.routing import grouped_topk
 
-__all__ = ["grouped_topk", "mla_norm_quant", "qk_norm_rope", "rms_norm", "rms_norm_quant", "rope"]
+__all__ = ["grouped_topk", "mla_norm_quant", "qk_norm_rope", "qk_norm_rope_", "rms_norm", "rms_norm_quant", "rope", "rope_"]

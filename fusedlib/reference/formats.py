@@ -128,3 +128,16 @@ class Quantized(NamedTuple):
 def spread(scales: Tensor, format: Format, width: int) -> Tensor:
     """Repeat [..., groups] so that it broadcasts against [..., width]."""
     return scales.repeat_interleave(format.group, -1)[..., :width] if format.group else scales
+
+
+def empty_quantized(
+    x: Tensor, format: Format, scale: Tensor | None, residual: bool, normed: bool
+) -> Quantized:
+    """Room for the result of quantising x [tokens, width]. A static scale is passed through."""
+    return Quantized(
+        format.empty_values(x),
+        format.empty_scales(x) if scale is None else scale,
+        torch.empty_like(x, memory_format=torch.contiguous_format) if residual else None,
+        torch.empty_like(x, memory_format=torch.contiguous_format) if normed else None,
+        format,
+    )

@@ -1,5 +1,7 @@
 """Rotary position embedding, alone and after a per-head RMSNorm."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,7 +38,7 @@ def rope(
     rows = positions if offsets is None else positions.long() + offsets
 
     def turn(x: Tensor) -> Tensor:
-        return rotate(rows, x.to(precision), table, style).to(x.dtype)
+        return rotate(rows, x.to(precision), table, style).to(x.dtype).contiguous()
 
     return turn(q), None if k is None else turn(k)
 
@@ -63,3 +65,14 @@ def qk_norm_rope(
         return rotate(positions, normed, table, style).to(x.dtype)
 
     return torch.cat([turn(q, q_weight), turn(k, k_weight), v], 1).flatten(1)
+
+
+def rope_(
+    positions: Tensor, q: Tensor, k: Tensor | None, table: Tensor, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    new_q, new_k = rope(positions, q, k, table, **options)
+    return q.copy_(new_q), None if k is None or new_k is None else k.copy_(new_k)
+
+
+def qk_norm_rope_(positions: Tensor, qkv: Tensor, *args: Tensor, **options: Any) -> Tensor:
+    return qkv.copy_(qk_norm_rope(positions, qkv, *args, **options))

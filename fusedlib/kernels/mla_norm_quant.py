@@ -1,0 +1,114 @@
+"""MLA's two latent norms, and the query's quantisation, in one launch."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.launch import TUNE, bucket, launch
+from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row
+from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
+from fusedlib.kernels.target import prefetch, prefetch_span, wait
+from fusedlib.reference.formats import Format, Quantized, empty_quantized
+
+
+@dataclass(frozen=True, eq=False)
+class MlaPlan(NormPlan):
+    """The query latent's plan, with the key-value latent's inside it."""
+
+    kv: NormPlan
+
+
+@triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride", "tokens"])
+def mla_norm_quant_kernel(
+    q_ptr: tl.tensor,
+    kv_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    kv_weight_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    q_normed_ptr: tl.tensor,
+    kv_normed_ptr: tl.tensor,
+    q_stride: tl.tensor,
+    kv_stride: tl.tensor,
+    scale_token_stride: tl.int32,
+    scale_group_stride: tl.int32,
+    tokens: tl.int32,
+    eps: tl.tensor,
+    kv_eps: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """Per token, P.parts programs for q and one for kv. Reads both straight from their slices."""
+    KV: tl.constexpr = P.kv
+    token = (tl.program_id(0) // (P.parts + 1)).to(tl.int64)
+    part = tl.program_id(0) % (P.parts + 1)
+    if P.shuffled_columns:  # noqa: SIM102
+        if token >= tokens:
+            wait(P)
+            pad_shuffled(scales_ptr, tl.program_id(0) - tokens * (P.parts + 1), tokens, P)
+            return
+
+    q_ptr += token * q_stride
+    kv_ptr += token * kv_stride
+    if part < P.parts:
+        prefetch_span(q_ptr, P.width, P)
+        prefetch_span(q_weight_ptr, P.width, P)
+        if scale_ptr is not None:
+            prefetch(scale_ptr, P)
+        wait(P)
+        norm_row(
+            q_ptr, None, q_weight_ptr, scale_ptr, values_ptr, scales_ptr, None, q_normed_ptr,
+            token, part, scale_token_stride, scale_group_stride, eps, P,
+        )  # fmt: skip
+    else:
+        prefetch_span(kv_ptr, KV.width, P)
+        prefetch_span(kv_weight_ptr, KV.width, P)
+        wait(P)
+        norm_row(
+            kv_ptr, None, kv_weight_ptr, None, None, None, None, kv_normed_ptr,
+            token, 0, 0, 0, kv_eps, KV,
+        )  # fmt: skip
+
+
+@cache
+def plan(device: torch.device, tokens: int, width: int, kv_width: int, format: Format) -> MlaPlan:
+    """The launch rule."""
+    warps = min(max(triton.next_power_of_2(max(width, kv_width)) // 1024, 1), 16)
+    shape: dict[str, Any] = {"warps": TUNE.get("warps", warps), "per_thread": TUNE.get("per_thread", 8), "overlap": tokens <= 1024}
+    q = norm_plan(device, width, format, split=TUNE.get("split", tokens <= 64), **shape)
+    return MlaPlan(**vars(q), kv=norm_plan(device, kv_width, None, split=False, **shape))
+
+
+def mla_norm_quant(
+    q: Tensor,
+    kv: Tensor,
+    q_weight: Tensor,
+    kv_weight: Tensor,
+    *,
+    eps: float,
+    kv_eps: float,
+    quant: str,
+    scale: Tensor | None,
+    keep_normed: bool,
+    **format_options: Any,
+) -> tuple[Quantized, Tensor]:
+    tokens, width = q.shape
+    format = Format(quant, **format_options)
+    out = empty_quantized(q, format, scale, False, keep_normed)
+    kv_out = torch.empty_like(kv, memory_format=torch.contiguous_format)
+    p = plan(q.device, bucket(tokens), width, kv.shape[1], format)
+    scales = out.scales if scale is None else None
+    launch(
+        mla_norm_quant_kernel,
+        tokens * (p.parts + 1) + padding_programs(tokens, format),
+        (q, kv, q_weight, kv_weight, scale, out.values, scales, out.normed, kv_out),
+        (q.stride(0), kv.stride(0)),
+        (*(out.scales.stride() if p.group else (0, 0)), tokens, eps, kv_eps),
+        p,
+    )
+    return out, kv_out

@@ -1,0 +1,94 @@
+"""Per-head RMSNorm of q and k, then their rotation, on packed QKV."""
+
+from functools import cache, partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.rotary_blocks import (
+    load_angles,
+    load_pairs,
+    my_heads,
+    rotary_plan,
+    rotate,
+    store_pairs,
+)
+from fusedlib.kernels.target import prefetch, prefetch_span, wait
+
+
+@triton.jit(do_not_specialize=["tokens", "table_rows"])
+def qk_norm_rope_kernel(
+    qkv_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    token_stride: tl.tensor,
+    position_stride: tl.tensor,
+    table_stride: tl.tensor,
+    tokens: tl.int32,
+    table_rows: tl.int32,
+    eps: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """P.rows heads per program, in float32 from load to store. In place, v is never touched."""
+    token, head, live = my_heads(tokens, P)
+    source = qkv_ptr + token * token_stride + head * P.channels
+    weight_ptr = tl.where(head < P.q_heads, q_weight_ptr, k_weight_ptr)
+
+    prefetch(positions_ptr + token * position_stride, P)
+    prefetch_span(source, P.channels, P)
+    prefetch_span(weight_ptr, P.channels, P)
+    wait(P)
+    position = tl.load(positions_ptr + token * position_stride).to(tl.int64)
+    a, b = load_pairs(source, P)
+    weight_a, weight_b = load_pairs(weight_ptr, P)
+    cos, sin = load_angles(table_ptr, position, table_stride, table_rows, P)
+
+    inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] * (1.0 / P.channels) + eps)
+    new_a, new_b = rotate(a * weight_a * inverse_rms, b * weight_b * inverse_rms, cos, sin, P)
+    if out_ptr is None:
+        store_pairs(source, new_a, new_b, live, P)
+    else:
+        is_v = head >= P.q_heads + P.k_heads
+        result = out_ptr + (token * P.heads + head) * P.channels
+        store_pairs(result, tl.where(is_v, a, new_a), tl.where(is_v, b, new_b), live, P)
+
+
+plan = cache(rotary_plan)
+
+
+def qk_norm_rope(
+    positions: Tensor,
+    qkv: Tensor,
+    table: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    *,
+    num_q_heads: int,
+    num_kv_heads: int,
+    eps: float,
+    style: str,
+    in_place: bool = False,
+) -> Tensor:
+    tokens = qkv.shape[0]
+    table_rows, rotary_dim = table.shape
+    out = None if in_place else torch.empty_like(qkv, memory_format=torch.contiguous_format)
+    counts = (num_q_heads, num_kv_heads, 0 if in_place else num_kv_heads)
+    p = plan(qkv.device, bucket(tokens), counts, q_weight.shape[0], rotary_dim, style)
+    launch(
+        qk_norm_rope_kernel,
+        -(-tokens * p.heads // p.rows),
+        (qkv, out, q_weight, k_weight, positions, table),
+        (qkv.stride(0), positions.stride(0), table.stride(0)),
+        (tokens, table_rows, eps),
+        p,
+    )
+    return qkv if out is None else out
+
+
+qk_norm_rope_ = partial(qk_norm_rope, in_place=True)

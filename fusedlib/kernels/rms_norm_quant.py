@@ -1,0 +1,96 @@
+"""Residual add + RMSNorm + quantisation."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.launch import TUNE, bucket, launch
+from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row
+from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
+from fusedlib.kernels.target import prefetch, prefetch_span, wait
+from fusedlib.reference.formats import Format, Quantized, empty_quantized
+
+
+@triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride", "tokens"])
+def rms_norm_quant_kernel(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    limit_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    summed_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    scale_token_stride: tl.int32,
+    scale_group_stride: tl.int32,
+    tokens: tl.int32,
+    eps: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """P.parts programs per token. Reads x, residual and weight once; writes each output once."""
+    token = (tl.program_id(0) // P.parts).to(tl.int64)  # token * stride can pass 2**31
+    part = tl.program_id(0) % P.parts
+    if P.shuffled_columns:  # noqa: SIM102
+        if token >= tokens:
+            wait(P)
+            pad_shuffled(scales_ptr, tl.program_id(0) - tokens * P.parts, tokens, P)
+            return
+
+    x_ptr += token * x_stride
+    prefetch_span(x_ptr, P.width, P)
+    prefetch_span(weight_ptr, P.width, P)
+    if residual_ptr is not None:
+        residual_ptr += token * residual_stride
+        prefetch_span(residual_ptr, P.width, P)
+    if limit_ptr is not None:
+        prefetch(limit_ptr, P)
+    wait(P)
+    norm_row(
+        x_ptr, residual_ptr, weight_ptr, limit_ptr, values_ptr, scales_ptr, summed_ptr, normed_ptr,
+        token, part, scale_token_stride, scale_group_stride, eps, P,
+    )  # fmt: skip
+
+
+@cache
+def plan(device: torch.device, tokens: int, width: int, format: Format, gemma: bool) -> NormPlan:
+    """The launch rule."""
+    warps = min(max(triton.next_power_of_2(width) // 1024, 1), 16)
+    return norm_plan(
+        device, width, format, warps=TUNE.get("warps", warps), per_thread=TUNE.get("per_thread", 8),
+        split=TUNE.get("split", tokens <= 8), overlap=tokens <= 1024, gemma=gemma,
+    )  # fmt: skip
+
+
+def rms_norm_quant(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+    residual: Tensor | None,
+    quant: str,
+    scale: Tensor | None,
+    scale_ub: Tensor | None,
+    gemma: bool,
+    keep_normed: bool,
+    **format_options: Any,
+) -> Quantized:
+    tokens, width = x.shape
+    format = Format(quant, **format_options)
+    out = empty_quantized(x, format, scale, residual is not None, keep_normed)
+    p = plan(x.device, bucket(tokens), width, format, gemma)
+    limit, scales = (scale_ub, out.scales) if scale is None else (scale, None)
+    launch(
+        rms_norm_quant_kernel,
+        tokens * p.parts + padding_programs(tokens, format),
+        (x, residual, weight, limit, out.values, scales, out.residual, out.normed),
+        (x.stride(0), 0 if residual is None else residual.stride(0)),
+        (*(out.scales.stride() if p.group else (0, 0)), tokens, eps),
+        p,
+    )
+    return out

@@ -1,0 +1,106 @@
+"""Rotary position embedding of q and k in one launch."""
+
+from functools import cache, partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.rotary_blocks import (
+    load_angles,
+    load_pairs,
+    my_heads,
+    rotary_plan,
+    rotate,
+    store_pairs,
+)
+from fusedlib.kernels.target import prefetch, prefetch_span, wait
+
+
+@triton.jit(do_not_specialize=["tokens", "table_rows"])
+def rope_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    q_out_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    position_stride: tl.tensor,
+    offset_stride: tl.tensor,
+    table_stride: tl.tensor,
+    tokens: tl.int32,
+    table_rows: tl.int32,
+    P: tl.constexpr,
+) -> None:
+    """P.rows heads per program. In place, channels past the rotary ones are never touched."""
+    token, head, live = my_heads(tokens, P)
+    is_q, k_head = head < P.q_heads, head - P.q_heads
+    source = q_ptr + token * q_token_stride + head.to(tl.int64) * q_head_stride
+    if k_ptr is not None:
+        k_source = k_ptr + token * k_token_stride + k_head.to(tl.int64) * k_head_stride
+        source = tl.where(is_q, source, k_source)
+    result = source
+    if q_out_ptr is not None:
+        result = q_out_ptr + (token * P.q_heads + head) * P.channels
+        if k_ptr is not None:
+            result = tl.where(is_q, result, k_out_ptr + (token * P.k_heads + k_head) * P.channels)
+
+    prefetch(positions_ptr + token * position_stride, P)
+    prefetch_span(source, P.channels, P)
+    wait(P)
+    position = tl.load(positions_ptr + token * position_stride).to(tl.int64)
+    if offsets_ptr is not None:
+        position += tl.load(offsets_ptr + token * offset_stride)
+    a, b = load_pairs(source, P)
+    cos, sin = load_angles(table_ptr, position, table_stride, table_rows, P)
+    a, b = rotate(a, b, cos, sin, P)
+    store_pairs(result, a, b, live, P)
+
+
+plan = cache(rotary_plan)
+
+
+def rope(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    table: Tensor,
+    *,
+    style: str,
+    offsets: Tensor | None,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    tokens, q_heads, head_dim = q.shape
+    table_rows, rotary_dim = table.shape
+    q_out = k_out = None
+    if not in_place:
+        q_out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        k_out = None if k is None else torch.empty_like(k, memory_format=torch.contiguous_format)
+    counts = (q_heads, 0 if k is None else k.shape[1], 0)
+    channels = rotary_dim if in_place else head_dim
+    p = plan(q.device, bucket(tokens), counts, channels, rotary_dim, style)
+    launch(
+        rope_kernel,
+        -(-tokens * p.heads // p.rows),
+        (q, k, q_out, k_out, positions, offsets, table),
+        (
+            *q.stride()[:2],
+            *((0, 0) if k is None else k.stride()[:2]),
+            positions.stride(0),
+            0 if offsets is None else offsets.stride(0),
+            table.stride(0),
+        ),
+        (tokens, table_rows),
+        p,
+    )
+    return (q, k) if q_out is None else (q_out, k_out)
+
+
+rope_ = partial(rope, in_place=True)

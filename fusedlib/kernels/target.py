@@ -1,0 +1,179 @@
+"""All that differs between targets: dependent launch, FP8 casts, wave size and the interpreter."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Target(NamedTuple):
+    wave: int
+    ptx: bool
+    """Inline PTX can be used."""
+    pdl: bool
+    """A kernel can start while the one before it still runs (programmatic dependent launch)."""
+    fp8: torch.dtype | None
+    """The FP8 type that the hardware rounds to from float32 in one step."""
+
+
+@cache
+def target(device: torch.device) -> Target:
+    if INTERPRETED:
+        return Target(32, ptx=False, pdl=False, fp8=None)
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        gpu = triton.runtime.driver.active.get_current_target()
+    if gpu.backend == "cuda":
+        # sm_89 has the cast too, but truncates to fp16 on the way.
+        hopper = gpu.arch >= 90
+        return Target(32, ptx=True, pdl=hopper, fp8=torch.float8_e4m3fn if hopper else None)
+    fp8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}.get(gpu.arch)
+    return Target(gpu.warp_size, ptx=False, pdl=False, fp8=fp8)
+
+
+def block(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for a function that only kernels call.
+
+    The interpreter spends a millisecond on each call of a jitted function; this spares it that.
+    """
+    jitted = triton.jit(function)
+    return jitted.rewrite() if INTERPRETED else jitted
+
+
+@block
+def prefetch(pointers: tl.tensor, P: tl.constexpr) -> None:
+    """Start bringing these addresses into L2.
+
+    Unlike a load, this is safe before `wait`: L2 is coherent, so a later write still wins.
+    """
+    if P.prefetch:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )
+
+
+@block
+def prefetch_span(pointer: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> None:
+    """Prefetch COUNT elements from `pointer`, which may be a scalar or a column of pointers."""
+    if P.prefetch:
+        STEP: tl.constexpr = P.prefetch * 8 // pointer.dtype.element_ty.primitive_bitwidth
+        lines = tl.arange(0, triton.next_power_of_2((COUNT + STEP - 1) // STEP))
+        prefetch(pointer + tl.minimum(lines * STEP, COUNT - 1), P)
+
+
+@block
+def wait(P: tl.constexpr) -> None:
+    """Wait until the previous kernel's writes are visible. No load or store may come before."""
+    if P.pdl == 1:
+        tl.extra.cuda.gdc_launch_dependents()
+    if P.pdl:
+        tl.extra.cuda.gdc_wait()
+    if P.pdl == 2:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@block
+def scatter(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> None:
+    """Store a few values from whichever threads hold them.
+
+    `tl.store` would first move them between warps, through shared memory and two barriers.
+    """
+    if P.ptx:
+        BYTE: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth == 8
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b8 [$1], $2; }"
+            if BYTE
+            else "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b32 [$1], $2; }",
+            "=r,l,r,r",
+            [pointers, values.to(tl.int32, bitcast=True), mask.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        tl.store(pointers, values, mask)
+
+
+@block
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to `dtype`, ties to even. The interpreter's own bf16 cast truncates."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        upper = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+        narrowed = tl.where(x == x, upper, 0x7FC0).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        narrowed = x.to(dtype)
+    return narrowed
+
+
+@block
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a + b, rounded to their type. GPUs add 16-bit floats two at a time; the interpreter cannot."""
+    if INTERPRETED:  # noqa: SIM108
+        total = narrow(a.to(tl.float32) + b.to(tl.float32), a.dtype)
+    else:
+        total = a + b
+    return total
+
+
+@block
+def divide(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """x / divisor, correctly rounded, from one Newton step on the product with 1 / divisor."""
+    if INTERPRETED:  # its fma rounds twice
+        quotient = x / divisor
+    else:
+        guess = x * inverse
+        quotient = tl.fma(-tl.fma(guess, divisor, -x), inverse, guess)  # keeps the sign of a zero
+    return quotient
+
+
+@block
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@block
+def _add_and_larger(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple:
+    return a + c, larger(b, d)
+
+
+@block
+def peak(sizes: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The largest of non-negative floats. Their bits order as integers, with NaN on top."""
+    return tl.max(sizes.to(tl.int32, bitcast=True), axis).to(tl.float32, bitcast=True)
+
+
+@block
+def sum_and_peak(terms: tl.tensor, sizes: tl.tensor) -> tuple:
+    """Two reductions behind one set of barriers. The interpreter is slow at custom ones."""
+    if INTERPRETED:
+        total, largest = tl.sum(terms, 0), peak(sizes, 0)
+    else:
+        total, largest = tl.reduce((terms, sizes), 0, _add_and_larger)
+    return total, largest
+
+
+@block
+def e4m3_bits(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Round float32 to an FP8 byte: ties to even, saturating at P.qmax, NaN kept."""
+    if not (P.native_fp8 and P.ptx):  # NVIDIA's cast saturates by itself
+        x = tl.clamp(x, -P.qmax, P.qmax, propagate_nan=tl.PropagateNan.ALL)
+    if P.native_fp8:
+        byte = x.to(tl.float8e4b8 if P.fnuz else tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        # An fnuz byte is the fn byte of twice the value. Adding 2**20 times the value's binade
+        # makes the float adder round it to three fraction bits, subnormals included.
+        size = tl.abs(x) * (2.0 if P.fnuz else 1.0)
+        binade = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 121)
+        magic = (binade + 20) << 23
+        steps = (size + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - magic
+        code = ((binade - 121) << 3) + steps
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        if P.fnuz:  # it has no minus zero: 0x80 is its NaN
+            sign = tl.where(code == 0, 0, sign)
+        byte = tl.where(x == x, code | sign, 0x80 if P.fnuz else 0x7F).to(tl.uint8)
+    return byte

@@ -1,0 +1,22 @@
+"""The public functions: they check arguments, register with torch and pick a back end.
+
+They serve inference: no gradient flows through them.
+"""
+
+from fusedlib.ops.dispatch import BACKENDS, calls, choose_backend
+from fusedlib.ops.norm import mla_norm_quant, rms_norm_quant
+from fusedlib.ops.rotary import qk_norm_rope, qk_norm_rope_, rope, rope_
+from fusedlib.ops.routing import grouped_topk
+
+__all__ = [
+    "BACKENDS",
+    "calls",
+    "choose_backend",
+    "grouped_topk",
+    "mla_norm_quant",
+    "qk_norm_rope",
+    "qk_norm_rope_",
+    "rms_norm_quant",
+    "rope",
+    "rope_",
+]

@@ -1,0 +1,85 @@
+"""What the quantising ops share: their format options, and passing a result through torch."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlib.errors import InputError
+from fusedlib.ops.arguments import check_choice, check_scalar_tensor, with_leading
+from fusedlib.reference.formats import MX_BLOCK, QUANTS, Format, Quantized
+
+MAX_WIDTH = 2**18
+_LAYOUTS = {"fp8_per_group": ("row", "column", "column_aligned"), "mxfp4": ("row", "shuffled")}
+_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+
+def default_fp8(x: Any) -> torch.dtype:
+    """The FP8 type that the GEMMs of x's device take."""
+    if torch.version.hip and isinstance(x, Tensor) and x.is_cuda:
+        return _rocm_fp8(x.device)
+    return torch.float8_e4m3fn
+
+
+@torch.compiler.assume_constant_result
+def _rocm_fp8(device: torch.device) -> torch.dtype:
+    return _FP8[_architecture(device).startswith("gfx94")]
+
+
+@cache
+def _architecture(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).gcnArchName)
+
+
+def check_format(
+    name: str, x: Tensor, format: Format, scale: Tensor | None, scale_ub: Tensor | None = None
+) -> None:
+    """Check that `format` and its scales can quantise x, which is the argument `name`."""
+    quant, width = format.quant, x.shape[-1]
+    check_choice("quant", quant, QUANTS)
+    check_choice("fp8_dtype", format.fp8_dtype, _FP8)
+    if quant == "fp8_per_group":
+        check_choice("group_size", format.group_size, (64, 128))
+    elif format.ue8m0:
+        raise InputError(f"ue8m0 applies to quant='fp8_per_group' only; got quant={quant!r}")
+    elif format.group_size != 128 and format.group_size != format.group:
+        raise InputError(f"group_size applies to quant='fp8_per_group' only; got quant={quant!r}")
+    if format.scale_layout != "row":
+        layouts = _LAYOUTS.get(quant, ("row",))
+        check_choice("scale_layout", format.scale_layout, layouts, f" for quant={quant!r}")
+    if width > MAX_WIDTH:
+        raise InputError(f"{name} is {width} wide; the limit is {MAX_WIDTH}")
+    if quant == "mxfp4" and width % MX_BLOCK:
+        raise InputError(f"{name} must be a multiple of {MX_BLOCK} wide for mxfp4; got {width}")
+    if quant == "fp8_static":
+        check_scalar_tensor("scale", scale, x.device)
+    elif scale is not None:
+        raise InputError(f"scale applies to quant='fp8_static' only; got quant={quant!r}")
+    if scale_ub is not None:
+        if quant != "fp8_per_token":
+            raise InputError(f"scale_ub applies to quant='fp8_per_token' only; got quant={quant!r}")
+        check_scalar_tensor("scale_ub", scale_ub, x.device)
+
+
+def pack(out: Quantized, leading: Sequence[int]) -> list[Tensor]:
+    """The new tensors of a 2-D result, as a torch op returns them."""
+    tensors = [with_leading(t, leading) for t in (out.values, out.residual, out.normed) if t is not None]
+    if out.format.scale_layout == "shuffled":
+        tensors.append(out.scales)
+    elif out.format.quant != "fp8_static":
+        tensors.append(with_leading(out.scales, leading))
+    return tensors
+
+
+def unpack(
+    tensors: list[Tensor], format: Format, scale: Tensor | None, residual: bool, normed: bool
+) -> Quantized:
+    return Quantized(
+        tensors[0],
+        tensors[-1] if scale is None else scale,
+        tensors[1] if residual else None,
+        tensors[1 + residual] if normed else None,
+        format,
+    )
