@@ -1,0 +1,76 @@
+"""A verdict as a boxed answer, its reasons and its table of metrics."""
+
+from fusedlib.evidence.statistics import Interval
+from fusedlib.evidence.verdict import Metric, Verdict, percent
+from fusedlib.report.document import Block, Bullets, Folded, Line, Mark, Paragraph, Table, Tone
+from fusedlib.report.wording import NONE, number
+
+_TONES: dict[str, Tone] = {
+    "gain": "good",
+    "better": "good",
+    "regression": "bad",
+    "harm": "bad",
+    "trade-off": "warning",
+    "not comparable": "warning",
+    "no baseline": "warning",
+    "possible regression": "warning",
+    "worse within margin": "warning",
+}
+_LOGIT_METRICS = ("mean_kl", "worst_kl", "top1_agreement")
+
+
+def verdict_mark(verdict: Verdict | None) -> Line:
+    """The verdict's word, for a table cell."""
+    return (
+        Mark(verdict.verdict, _TONES.get(verdict.verdict, "plain")) if verdict else "not measured"
+    )
+
+
+def verdict_blocks(title: str, verdict: Verdict, fold: bool = False) -> list[Block]:
+    """With `fold`, the table of metrics opens on demand."""
+    answer = (Mark(f"{title}: {verdict.verdict}."), f" {verdict.advice}")
+    settle = [f"To settle it: {verdict.settle}"] if verdict.settle else []
+    tables = metric_tables(verdict)
+    return [
+        Paragraph(answer, _TONES.get(verdict.verdict, "plain")),
+        Bullets([*verdict.reasons, *settle]),
+        *([Folded("Every metric", tables)] if fold and tables else tables),
+    ]
+
+
+def metric_tables(verdict: Verdict) -> list[Block]:
+    """Logits get a table of their own, since they are set against a control and not against off."""
+    rows = {
+        name: [Mark(name) if name == verdict.primary else name, *metric_cells(name, metric)]
+        for name, metric in verdict.metrics.items()
+    }
+    logits = [rows.pop(name) for name in _LOGIT_METRICS if name in rows]
+    tail = ["change", "95% interval", "finding"]
+    tables = [
+        Table(["logits against off", "harmless change", "on", *tail], logits),
+        Table(["metric", "off", "on", *tail], list(rows.values())),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def metric_cells(name: str, metric: Metric) -> list[Line]:
+    """Off, on, the change, its interval and the finding."""
+
+    def shown(value: float) -> str:
+        if metric.difference is not None:
+            return f"{100 * value:+.2f}"
+        return f"{value:.2f}x" if name in _LOGIT_METRICS else percent(value)
+
+    value: float | None = metric.ratio
+    ends: Interval | None = metric.interval
+    unit = ""
+    if metric.difference is not None:
+        value, ends, unit = metric.difference, metric.difference_interval, " points"
+    tone = _TONES.get(metric.finding)
+    return [
+        number(metric.off),
+        number(metric.on),
+        NONE if value is None else shown(value) + unit,
+        f"{shown(ends[0])} to {shown(ends[1])}" if ends else NONE,
+        Mark(metric.finding, tone) if tone else metric.finding,
+    ]

@@ -1,0 +1,85 @@
+"""How numbers, and the origin of numbers, are put into words."""
+
+from collections.abc import Iterable
+
+from fusedlib.evidence.model_records import Subject
+from fusedlib.evidence.run import Run
+from fusedlib.evidence.statistics import Estimate
+from fusedlib.report.document import Block, Caption, Line, Mark
+
+NONE = "\N{EN DASH}"
+MODES = {"alone": "alone", "between_gemms": "between GEMMs"}
+
+
+def number(value: float | None) -> str:
+    """Four significant digits; whole numbers from 1,000 up."""
+    if value is None:
+        return NONE
+    if abs(value) >= 1e12:
+        return f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def microseconds(time: Estimate | None) -> str:
+    if time is None:
+        return NONE
+    digits = 2 if abs(time.value) < 100 else 0
+    ends = time.interval and " ({0:,.{2}f} to {1:,.{2}f})".format(*time.interval, digits)
+    return f"{time.value:,.{digits}f}{ends or ''}"
+
+
+def factor(ratio: Estimate | None) -> str:
+    """A ratio with its interval: "1.52x (1.49 to 1.55)"."""
+    if ratio is None:
+        return NONE
+    ends = ratio.interval and " ({:.2f} to {:.2f})".format(*ratio.interval)
+    return f"{ratio.value:.2f}x{ends or ''}"
+
+
+def extent(values: Iterable[float], form: str) -> str:
+    """The lowest and the highest value, or the one where they print alike."""
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(map(form.format, ordered[:1] + ordered[-1:]))) or NONE
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def origin(run: Run, live: Run | None) -> Line:
+    """Live or recorded, where, and whether the kernel has changed since."""
+    place = run.environment.device + " in Triton's interpreter" * run.environment.interpreted
+    words = f"{'live' if run is live else 'recorded'} on {place}"
+    return (f"{words}, ", Mark("stale", "bad")) if run.stale else words
+
+
+def provenance(runs: Iterable[Run], live: Run | None) -> list[Block]:
+    """One caption for each distinct run: device, date, versions and command."""
+    captions: list[Block] = []
+    for run in {id(run): run for run in runs}.values():
+        made = run.environment
+        when = "Measured live" if run is live else f"Recorded {made.created[:10]}"
+        how = ", in Triton's interpreter" * made.interpreted
+        words = f"{when} on {made.device}{how}; {versions(run)}. Command: {made.command}"
+        stale = Mark("Stale: the kernel has changed since this run. ", "bad")
+        captions.append(Caption((stale, words) if run.stale else words))
+    return captions
+
+
+def versions(run: Run) -> str:
+    return ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
+
+
+def weights(subject: Subject) -> str:
+    return "pretrained weights" if subject.pretrained else "seeded weights"
+
+
+def proof(subject: Subject) -> str:
+    """What the on arm ran, and how the model was cut."""
+    launches = [
+        f"{name}: kernel not exercised"
+        if name in subject.idle
+        else f"{name}: {count(subject.kernel_calls[name], 'kernel call')}"
+        for name in subject.fusions
+    ]
+    return "; ".join([weights(subject), *(note.rstrip(".") for note in subject.notes), *launches])
