@@ -16,6 +16,11 @@ class Subject:
     notes: list[str] = field(default_factory=list)
     """Cuts to the model (fewer layers, one rank's shapes) and layers left unfused, with why."""
 
+    @property
+    def idle(self) -> list[str]:
+        """The fusions whose kernel never ran."""
+        return [name for name in self.fusions if not self.kernel_calls.get(name)]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -29,6 +34,20 @@ class Step:
     """Time that the off arm spends per step in the ops that the fusion replaces."""
     fused_us: float | None = None
     """Time that the on arm spends per step in their replacement."""
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """What the engine's scheduler adds to the bare replay of a decode step."""
+
+    subject: Subject
+    batch: int
+    context: int
+    served_us: list[float]
+    """Gaps between tokens while the whole batch decodes."""
+    replay_us: list[float]
+    host_us: dict[str, list[float]]
+    """Host time per step, waits for the device aside, by the number of queued requests."""
 
 
 @dataclass(frozen=True)
