@@ -94,7 +94,8 @@ def serving_verdict(serving: Serving, steps: Sequence[Step] = ()) -> Verdict:
     )
     verdict = speed_verdict(off, on, off_again=again, paired=True, prefix_cache=False)
     alike = [step for step in steps if step.subject.model == serving.subject.model]
-    batch = min([*figures(off, "max_concurrency"), *figures(off, "completed")], default=1)
+    limits = [n for key in ("slots", "max_concurrency", "completed") for n in figures(off, key)]
+    batch = min(limits, default=1)
     nearest = min(alike, key=lambda step: abs(step.batch - batch), default=None)
     return _about(serving.subject, _with_forecast(verdict, nearest))
 

@@ -1,0 +1,78 @@
+"""Interleaved serving rounds, against anything that can serve a list of requests."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from tqdm.auto import tqdm
+
+from fusedlib.errors import FusedlibError, InputError
+from fusedlib.evidence.metrics import Reply, serving_metrics
+from fusedlib.evidence.workload import Request, Workload
+
+Serve = Callable[[Sequence[Request], int | None], Sequence[Reply]]
+"""Serves requests at their arrival times under a concurrency cap, from an empty prefix cache."""
+
+Runs = dict[str, list[dict[str, float]]]
+
+ORDERS = (
+    ("off", "on", "off_again"),
+    ("on", "off_again", "off"),
+    ("off_again", "off", "on"),
+    ("off_again", "on", "off"),
+    ("on", "off", "off_again"),
+    ("off", "off_again", "on"),
+)
+"""Every three rounds put each arm in each place; every six put it before each other arm as often
+as after it."""
+
+
+def serving_rounds(
+    off: Serve,
+    on: Serve,
+    workload: Workload,
+    token_ids: Sequence[int],
+    *,
+    off_again: Serve | None = None,
+    rounds: int = 6,
+    seconds: float | None = None,
+) -> Iterator[Runs]:
+    """Serve the same requests with each arm in turn. After each round, yield all rounds so far.
+
+    `off_again` is a second copy of the off arm; without one, the control is `off` run again.
+    A caller that keeps the last value loses no finished round to an error or to Ctrl-C.
+    `seconds` adds rounds, six at a time, while they fit in that time. Their number is fixed from
+    the warm-up, since stopping on a result would make false gains likelier.
+    """
+    if rounds < 1:
+        raise InputError(f"rounds must be at least 1, not {rounds}")
+    if seconds is not None and not 0 < seconds <= 86_400:
+        raise InputError(f"seconds must be above 0 and at most a day, not {seconds}")
+    requests = workload.requests(token_ids)
+    arms: Mapping[str, Serve] = {"off": off, "on": on, "off_again": off_again or off}
+
+    def run(arm: str) -> dict[str, float]:
+        replies = arms[arm](requests, workload.max_concurrency)
+        if len(replies) != len(requests):
+            raise FusedlibError(
+                f"the {arm} arm answered {len(replies)} of {len(requests)} requests"
+            )
+        return serving_metrics(replies, workload.goodput)
+
+    for arm in arms if off_again else ("off", "on"):
+        run(arm)
+    if seconds is not None:
+        start = time.perf_counter()
+        run("off")  # the first runs compiled kernels, so they do not show how long one takes
+        rounds = max(rounds, 6 * int(seconds / (18 * (time.perf_counter() - start))))
+
+    runs: Runs = {arm: [] for arm in arms}
+    gc.collect()
+    gc.freeze()  # a full collection over torch's objects would stall one run by 100 ms or more
+    try:
+        for index in tqdm(range(rounds), desc="serving", unit="round", leave=False, disable=None):
+            finished = {arm: run(arm) for arm in ORDERS[index % len(ORDERS)]}
+            runs = {arm: [*runs[arm], finished[arm]] for arm in arms}
+            yield runs
+    finally:
+        gc.unfreeze()
