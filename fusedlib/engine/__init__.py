@@ -1,0 +1,19 @@
+"""The embedded engine: one model served with each fusion off or on, with no server to install."""
+
+from fusedlib.engine.arm import Arm
+from fusedlib.engine.engine import Engine
+from fusedlib.engine.scheduler import Reply, Request
+from fusedlib.engine.shapes import model_config, model_names
+from fusedlib.engine.switches import Ops, fused_ops, recording
+
+__all__ = [
+    "Arm",
+    "Engine",
+    "Ops",
+    "Reply",
+    "Request",
+    "fused_ops",
+    "model_config",
+    "model_names",
+    "recording",
+]

@@ -1,0 +1,143 @@
+"""A model with some fusions switched on: its logits, its generations and its serving times."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusedlib.engine.cache import Batch
+from fusedlib.engine.runner import Runner
+from fusedlib.engine.scheduler import Reply, Request, Scheduler
+from fusedlib.engine.switches import Ops, Switches, check_names
+from fusedlib.errors import InputError
+from fusedlib.evidence.model_records import Subject
+from fusedlib.reference.formats import round_up
+
+if TYPE_CHECKING:
+    from fusedlib.engine.engine import Engine
+
+
+def check_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise InputError(f"{name} must be a positive integer, not {value!r}")
+
+
+class Arm:
+    """Made by `Engine.arm`. Arms share one cache, so only one may run at a time."""
+
+    def __init__(self, engine: "Engine", ops: Ops) -> None:
+        check_names(ops)
+        if {"rope", "qk_norm_rope"} <= ops.keys() and "qk_norm_rope" in engine.fusions:
+            raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
+        self.engine, self.switches = engine, Switches(ops)
+        self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
+        self.runner = Runner(engine.decoder, self.switches, engine.slots, engine.row_multiple)
+
+    def subject(self) -> Subject:
+        """The model, and the kernel launches of this arm so far."""
+        engine, fusions = self.engine, list(self.switches.ops)
+        calls = {fusion: self.switches.launches[fusion] for fusion in fusions}
+        return Subject(engine.name, engine.pretrained, fusions, calls, engine.notes + self._notes)
+
+    def warm_up(self) -> None:
+        """Compile and capture whatever serving will need."""
+        self.runner.warm_up(self.engine.chunk)
+
+    def logits(self, token_ids: Sequence[int], start: int = 0) -> Tensor:
+        """Float32 logits [len - start, vocabulary] after each token from `start` on.
+
+        Earlier tokens take the unfused path, which spares an interpreted kernel a long prompt.
+        """
+        self._check_prompt(token_ids, "token_ids")
+        if not 0 <= start < len(token_ids):
+            raise InputError(f"start must lie within the {len(token_ids)} tokens, not at {start}")
+        decoder = self.engine.decoder
+        self._feed(token_ids[:start], 0, Switches({}))
+        hidden = torch.cat(self._feed(token_ids[start:], start, self.switches))
+        return decoder.scores(hidden).float() / decoder.logit_divisor
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        stop: Callable[[list[int]], bool] | None = None,
+        done: Callable[[int, list[int]], object] | None = None,
+    ) -> list[list[int]]:
+        """Greedy continuations. Each ends at the limit, or once `stop(its new tokens)` is true.
+
+        `done(index, tokens)` is called as each one ends.
+        """
+        check_positive(max_new_tokens=max_new_tokens)
+        requests = [Request(prompt, max_new_tokens) for prompt in prompts]
+        return [reply.tokens for reply in self.scheduler(requests, stop=stop, done=done).run()]
+
+    def serve(self, requests: Sequence[Request], concurrency: int | None = None) -> list[Reply]:
+        """Serve timed requests, at most `concurrency` at once. Every prompt is computed in full."""
+        check_positive(concurrency=concurrency)
+        return self.scheduler(requests, concurrency=concurrency).run()
+
+    def scheduler(self, requests: Sequence[Request], **options: Any) -> Scheduler:
+        """Check every request and warm up, then start the clock."""
+        engine = self.engine
+        for index, request in enumerate(requests):
+            name, prompt = f"request {index}", len(request.prompt)
+            self._check_prompt(request.prompt, name)
+            check_positive(**{f"{name}: output_len": request.output_len})
+            if not 0 <= request.arrival < math.inf:
+                raise InputError(f"{name}: arrival must be 0 or later, not {request.arrival}")
+            if prompt + request.output_len > engine.context:
+                raise InputError(
+                    f"{name}: the cache would be full: {prompt} prompt and {request.output_len} new "
+                    f"tokens pass a slot's context of {engine.context}; raise context"
+                )
+        self.warm_up()
+        return Scheduler(self.runner, requests, slots=engine.slots, chunk=engine.chunk, **options)
+
+    def _check_prompt(self, tokens: Sequence[int], name: str) -> None:
+        context, vocabulary = self.engine.context, self.engine.vocab_size
+        if isinstance(tokens, str) or not len(tokens):
+            raise InputError(f"{name}: the prompt must be one or more token ids")
+        if len(tokens) > context:
+            raise InputError(
+                f"{name}: the prompt has {len(tokens)} tokens, more than the context of {context}"
+            )
+        if min(tokens) < 0 or max(tokens) >= vocabulary:
+            raise InputError(f"{name}: a token id lies outside the vocabulary of {vocabulary}")
+
+    def _feed(self, tokens: Sequence[int], start: int, switches: Switches) -> list[Tensor]:
+        """Run tokens through slot 0 with no graph, and return each chunk's hidden states."""
+        engine, states = self.engine, []
+        for first in range(0, len(tokens), engine.chunk):
+            chunk = torch.as_tensor(tokens[first : first + engine.chunk], device=engine.device)
+            size = round_up(len(chunk), engine.row_multiple)
+            positions = torch.arange(size, device=engine.device) + start + first
+            batch = Batch(positions, positions * 0, engine.decoder.slot_rows, decode=False)
+            padded = torch.nn.functional.pad(chunk, (0, size - len(chunk)))
+            states.append(engine.decoder.hidden(padded, batch, switches)[: len(chunk)])
+        return states
+
+    def _left_unfused(self, fusion: str) -> list[str]:
+        """A note for each reason that some layers keep the plain path; an error if all do."""
+        layers = defaultdict(list)
+        for index, layer in enumerate(self.engine.decoder.layers):
+            for obstacle in layer.obstacles(fusion):
+                layers[obstacle].append(index)
+        if not layers.pop(None, None):
+            reasons = "; ".join(map(str, layers))
+            raise InputError(f"{fusion} matched no layer of {self.engine.name}: {reasons}")
+        return [
+            f"{fusion} keeps the plain path in {_spans(indices)}: {reason}."
+            for reason, indices in layers.items()
+        ]
+
+
+def _spans(indices: list[int]) -> str:
+    """[0, 1, 2, 5] as "layers 0 to 2, 5"."""
+    firsts = [index for index in indices if index - 1 not in indices]
+    lasts = [index for index in indices if index + 1 not in indices]
+    spans = (f"{a}" if a == b else f"{a} to {b}" for a, b in zip(firsts, lasts, strict=True))
+    return ("layers " if len(indices) > 1 else "layer ") + ", ".join(spans)

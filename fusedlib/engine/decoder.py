@@ -1,0 +1,129 @@
+"""The layer loop. It carries (hidden, residual), so that each add meets the norm after it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedlib.engine import unfused
+from fusedlib.engine.attention import Attention, LatentAttention
+from fusedlib.engine.cache import Batch, entry_shape
+from fusedlib.engine.feed_forward import Experts, Mlp
+from fusedlib.engine.switches import Switches
+from fusedlib.engine.weights import Norm, Weights
+from fusedlib.errors import InputError
+from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.rope_table import rope_table_for
+
+FAMILIES = (
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "glm4_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "hunyuan_v1_dense",
+    "hunyuan_v1_moe",
+    "granitemoe",
+)
+
+
+def check_supported(config: Any, context: int) -> None:
+    """Refuse a model that this loop would run differently from transformers."""
+    if config.model_type not in FAMILIES:
+        raise InputError(f"model: the engine runs {', '.join(FAMILIES)}, not {config.model_type}")
+    if config.hidden_act != "silu":
+        raise InputError(f"model: the engine's activation is silu, not {config.hidden_act}")
+    if context > (window := getattr(config, "sliding_window", None) or context):
+        raise InputError(f"context {context} passes the model's sliding window of {window}")
+
+
+class Layer:
+    def __init__(
+        self, module: Any, config: Any, weights: Weights, table: Tensor, rows: int
+    ) -> None:
+        attention = module.self_attn
+        cache = table.new_zeros(rows, *entry_shape(attention), dtype=weights.dtype)
+        kind = LatentAttention if hasattr(attention, "kv_b_proj") else Attention
+        self.attention: Attention | LatentAttention = kind(attention, weights, table, cache)
+        self.first_norm = weights.norm(module.input_layernorm)
+        self.second_norm = weights.norm(module.post_attention_layernorm)
+        self.multiplier = getattr(module, "residual_multiplier", 1)
+
+        block = module.mlp if hasattr(module, "mlp") else module.block_sparse_moe
+        self.experts = Experts(block, config, weights) if hasattr(block, "experts") else None
+        if self.experts:
+            block = getattr(block, "shared_experts", getattr(block, "shared_mlp", None))
+        self.mlp = Mlp(block, weights) if block and block.up_proj.out_features else None
+        self.mlp_format = self.mlp.input.format if self.mlp else None
+
+    def obstacles(self, fusion: str) -> list[str | None]:
+        """For each site of the fusion in this layer, why it stays unfused; None if it is fused."""
+        if fusion == "grouped_topk":
+            return [None if self.experts else "the layer is dense"]
+        if fusion == "rms_norm_quant":
+            readers = {"first": self.attention.input.format, "second": self.mlp_format}
+            why = "no FP8 linear layer reads the {} norm"
+            return [None if format else why.format(which) for which, format in readers.items()]
+        return [self.attention.obstacle(fusion)]
+
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: Batch, switches: Switches
+    ) -> tuple[Tensor, Tensor]:
+        format = self.attention.input.format
+        h, _, residual = _add_norm(x, residual, self.first_norm, format, False, switches)
+        x = self._scaled(self.attention(h, batch, switches))
+        routed = self.experts is not None
+        h, normed, residual = _add_norm(
+            x, residual, self.second_norm, self.mlp_format, routed, switches
+        )
+        dense = [self.mlp(h)] if self.mlp else []
+        x = self.experts(normed, switches, *dense) if self.experts else dense[0]
+        return self._scaled(x), residual
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self.multiplier == 1 else x * self.multiplier
+
+
+def _add_norm(
+    x: Tensor, residual: Tensor, norm: Norm, format: Format | None, keep: bool, switches: Switches
+) -> tuple[Tensor | Quantized, Any, Any]:
+    """The next linear layer's input, the unquantised norm if `keep`, and the new residual."""
+    if not format:
+        normed, residual = unfused.add_norm(x, residual, **norm._asdict())
+        return normed, normed, residual
+    out = switches.add_norm_quant(x, residual, norm, format, keep)
+    return out, out.normed, out.residual
+
+
+class Decoder:
+    """A transformers causal language model's weights, with a cache of `slots` sequences."""
+
+    def __init__(self, model: Any, weights: Weights, slots: int, slot_rows: int) -> None:
+        config, body, device = model.config, model.model, weights.generator.device
+        self.slot_rows = slot_rows
+        table = rope_table_for(config, slot_rows, device)
+        # The rows that pad a batch up to its bucket write one row past the last slot.
+        rows = slots * slot_rows + 1
+        self.layers = [Layer(layer, config, weights, table, rows) for layer in body.layers]
+        self.embedding = weights.tensor(body.embed_tokens.weight, std=1.0)
+        tied = config.tie_word_embeddings
+        self.head = self.embedding if tied else weights.tensor(model.lm_head.weight)
+        self.norm = weights.norm(body.norm)
+        self.embedding_multiplier = getattr(config, "embedding_multiplier", 1)
+        self.logit_divisor = getattr(config, "logits_scaling", 1)
+
+    def hidden(self, tokens: Tensor, batch: Batch, switches: Switches) -> Tensor:
+        """The last layer's output [tokens, width], before the final norm."""
+        x = self.embedding[tokens] * self.embedding_multiplier
+        residual = torch.zeros_like(x)
+        for layer in self.layers:
+            x, residual = layer(x, residual, batch, switches)
+        return x + residual
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        """The logits times `logit_divisor`, which does not move their argmax."""
+        return functional.linear(
+            functional.rms_norm(hidden, hidden.shape[1:], *self.norm), self.head
+        )

@@ -1,0 +1,159 @@
+"""One model on one device: its weights and cache, shared by any number of arms."""
+
+import gc
+import math
+import os
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+
+from fusedlib.engine import checkpoint, shapes
+from fusedlib.engine.arm import Arm, check_positive
+from fusedlib.engine.cache import entry_shape
+from fusedlib.engine.decoder import Decoder, check_supported
+from fusedlib.engine.linear import FORMATS
+from fusedlib.engine.runner import PREFILL_BUCKET
+from fusedlib.engine.switches import PUBLIC_OPS, Ops
+from fusedlib.engine.weights import Weights, available_bytes
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.reference.formats import round_up
+
+_SMALLER = "use fewer slots, a shorter context, or seeded weights with layers or tensor_parallel"
+
+
+class Engine:
+    """Loads or seeds a model. `arm` then runs it with chosen fusions on.
+
+    `model` is a hub name, a folder or a transformers model; or, for seeded weights, a config or
+    one of `model_names()`. `quant` is "fp8_per_token", "fp8_per_group", None for unquantised
+    linear layers, or "auto": an FP8 checkpoint's own format, else per-token. The cache holds
+    `slots` sequences of `context` tokens, and prompts enter it `chunk` tokens at a time.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        quant: str | None = "auto",
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
+        slots: int = 8,
+        context: int = 2048,
+        chunk: int = 1024,
+        layers: int | None = None,
+        tensor_parallel: int = 1,
+        seed: int = 0,
+    ) -> None:
+        check_positive(slots=slots, context=context, chunk=chunk)
+        check_positive(layers=layers, tensor_parallel=tensor_parallel)
+        if quant not in ("auto", None, *FORMATS):
+            raise InputError(f"quant must be auto, {', '.join(FORMATS)} or None, not {quant!r}")
+        self.device = _check_device(device, dtype, chunk)
+        self.slots, self.context, self.chunk = slots, context, chunk
+        self.name, self.pretrained, config = _identify(model)
+        check_supported(config, context)
+        self.config, self.notes = shapes.cut(config, layers, tensor_parallel)
+        in_memory = isinstance(model, torch.nn.Module)
+        if self.notes and (self.pretrained or in_memory):
+            raise InputError("layers and tensor_parallel cut seeded models only")
+        self.vocab_size: int = self.config.vocab_size
+
+        stored_quant = checkpoint.stored_quant(config)
+        self.quant = (stored_quant or "fp8_per_token") if quant == "auto" else quant
+        on_gpu = self.device.type == "cuda"
+        # The blockwise FP8 GEMM takes tokens four at a time.
+        self.row_multiple = 4 if on_gpu and self.quant == "fp8_per_group" else 1
+        slot_rows = round_up(context + self.row_multiple - 1, PREFILL_BUCKET if on_gpu else 1)
+        generator = torch.Generator(self.device).manual_seed(seed)
+        weights = Weights(dtype, FORMATS[self.quant] if self.quant else None, generator)
+
+        if not in_memory:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(self.config)
+        self._check_fit(model, weights, slots * slot_rows)
+        if self.pretrained and not in_memory:
+            model, stored = checkpoint.load_model(self.name, self.config, dtype)
+            weights.stored = stored if self.quant == stored_quant else {}
+        ends = model.generation_config.eos_token_id
+        self.eos_ids: set[int] = {ends} if isinstance(ends, int) else set(ends or ())
+        try:
+            self.decoder = Decoder(model, weights, slots, slot_rows)
+        except torch.OutOfMemoryError:
+            raise Unavailable(f"{self.name} does not fit on {self.device}: {_SMALLER}") from None
+        self.notes += self._arithmetic_notes(weights, stored_quant)
+
+    def arm(self, ops: Ops | None = None) -> Arm:
+        """The model with each fusion in `ops` done by its callable; with none, the off arm."""
+        return Arm(self, ops or {})
+
+    @cached_property
+    def fusions(self) -> list[str]:
+        """The fusions that can be on together in this model."""
+        layers = self.decoder.layers
+        names = [n for n in PUBLIC_OPS if any(None in layer.obstacles(n) for layer in layers)]
+        return [name for name in names if name != "rope" or "qk_norm_rope" not in names]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.pretrained:
+            raise InputError(f"model: {self.name} has seeded weights and no tokenizer")
+        with checkpoint.loading(self.name):
+            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+
+    def _check_fit(self, model: Any, weights: Weights, rows: int) -> None:
+        """Refuse before anything is downloaded or allocated."""
+        entries = sum(math.prod(entry_shape(layer.self_attn)) for layer in model.model.layers)
+        cache, parameters = rows * entries * weights.dtype.itemsize, weights.bytes_for(model)
+        if cache + parameters > available_bytes(self.device):
+            gc.collect()  # an earlier engine may be waiting to be freed
+        if cache + parameters > (available := available_bytes(self.device)):
+            raise Unavailable(
+                f"{self.name} does not fit on {self.device}: weights take {parameters / 1e9:.1f} GB "
+                f"and the cache {cache / 1e9:.1f} GB, of {available / 1e9:.1f} GB; {_SMALLER}"
+            )
+
+    def _arithmetic_notes(self, weights: Weights, stored_quant: str | None) -> list[str]:
+        dtype = str(weights.dtype).removeprefix("torch.")
+        notes = [f"Linear layers: {self.quant or dtype}."]
+        if weights.emulated:
+            notes.append(f"{weights.emulated} FP8 GEMMs are emulated in float32 on {self.device}.")
+        if self.quant and any(layer.experts for layer in self.decoder.layers):
+            notes.append(f"Routed experts run in {dtype}.")
+        if self.pretrained and stored_quant:
+            kept = self.quant == stored_quant
+            fate = "kept, with dynamic activation scales" if kept else "converted"
+            notes.append(f"The checkpoint's FP8 weights are {fate}.")
+        return notes
+
+
+def _identify(model: Any) -> tuple[str, bool, Any]:
+    """The model's name, whether it is pretrained, and its config."""
+    if isinstance(model, PreTrainedConfig):
+        return model.name_or_path or model.model_type, False, model
+    if isinstance(model, torch.nn.Module) and hasattr(model, "config"):
+        config: Any = model.config
+        return config.name_or_path or config.model_type, bool(config.name_or_path), config
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"model must be a name, a folder, a config or a model, not {model!r}")
+    if model in shapes.model_names():
+        return str(model), False, shapes.model_config(str(model))
+    return str(model), True, checkpoint.load_config(str(model))
+
+
+def _check_device(asked: torch.device | str | None, dtype: torch.dtype, chunk: int) -> torch.device:
+    device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise InputError(f"dtype must be torch.bfloat16, float16 or float32, not {dtype!r}")
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise Unavailable(f"device: {device} is not available; the engine runs on cpu or cuda")
+    if device.index not in (None, torch.cuda.current_device()):
+        raise InputError(f"device: {device} is not current; call torch.cuda.set_device first")
+    if dtype == torch.float32:
+        raise InputError("dtype: a GPU's fused attention takes bfloat16 or float16, not float32")
+    if chunk % PREFILL_BUCKET:
+        raise InputError(f"chunk must be a multiple of {PREFILL_BUCKET} on a GPU, not {chunk}")
+    return device

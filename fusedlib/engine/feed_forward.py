@@ -1,0 +1,67 @@
+"""Feed-forward blocks, built from transformers' modules: dense and mixture-of-experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedlib.engine import unfused
+from fusedlib.engine.switches import Switches
+from fusedlib.engine.weights import Weights
+from fusedlib.reference.formats import Quantized
+
+
+class Mlp:
+    """SwiGLU, with gate and up from one GEMM."""
+
+    def __init__(self, module: Any, weights: Weights) -> None:
+        self.input = weights.linear(module.gate_proj, module.up_proj)
+        self.output = weights.linear(module.down_proj)
+
+    def __call__(self, x: Tensor | Quantized) -> Tensor:
+        return self.output(unfused.silu_mul(self.input(x), format=self.output.format))
+
+
+class Experts:
+    """A router and its experts, as two grouped GEMMs that never read a size on the host."""
+
+    def __init__(self, module: Any, config: Any, weights: Weights) -> None:
+        router = module.router if hasattr(module, "router") else module.gate
+        # Qwen and Granite score experts in the model's dtype, the others in float32.
+        narrow = config.model_type in ("qwen3_moe", "granitemoe")
+        gate = getattr(router, "wg", router).weight
+        self.gate = weights.tensor(gate, None if narrow else torch.float32)
+        self.routing = _routing(router, weights)
+        self.gate_up = weights.tensor(module.experts.gate_up_proj).transpose(1, 2)
+        self.down = weights.tensor(module.experts.down_proj).transpose(1, 2)
+        self.ids = torch.arange(len(gate), dtype=torch.int32, device=self.gate.device)
+
+    def __call__(self, x: Tensor, switches: Switches, *shared: Tensor) -> Tensor:
+        logits = functional.linear(x.to(self.gate.dtype), self.gate)
+        weights, ids = switches.route(logits, self.routing)
+        by_expert, order = ids.flatten().sort(stable=True)
+        ends = torch.searchsorted(by_expert, self.ids, right=True, out_int32=True)
+        inner = functional.grouped_mm(x[order // ids.shape[1]], self.gate_up, offs=ends)
+        outputs = functional.grouped_mm(unfused.silu_mul(inner), self.down, offs=ends)
+        places = torch.empty_like(order).scatter_(
+            0, order, torch.arange(len(order), device=x.device)
+        )
+        return unfused.mix_experts(outputs, places.view_as(ids), weights, *shared)
+
+
+def _routing(router: Any, weights: Weights) -> dict[str, Any]:
+    """The keywords of grouped_topk that do what this transformers router does."""
+    options = {
+        "top_k": router.top_k,
+        "scoring": "softmax",
+        # DeepSeek-V2 is the one with a topk_method, and it never renormalises.
+        "renormalize": bool(getattr(router, "norm_topk_prob", not hasattr(router, "topk_method"))),
+        "scale": float(getattr(router, "routed_scaling_factor", 1)),
+    }
+    if hasattr(router, "num_group") and getattr(router, "topk_method", None) != "greedy":
+        options |= {"num_groups": router.num_group, "topk_groups": router.topk_group}
+    if hasattr(router, "e_score_correction_bias"):
+        bias = weights.tensor(router.e_score_correction_bias, torch.float32, std=0.01)
+        options |= {"scoring": "sigmoid", "bias": bias}
+    return options

@@ -1,0 +1,100 @@
+"""Linear layers, unquantised or with FP8 weights and activations."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedlib.engine import unfused
+from fusedlib.reference.formats import Format, Quantized, round_up
+from fusedlib.reference.quant import dynamic_scale, quantize
+
+BLOCK = 128
+FORMATS = {
+    "fp8_per_token": Format("fp8_per_token"),
+    "fp8_per_group": Format("fp8_per_group", BLOCK, scale_layout="column"),
+}
+"""Per-token activations meet per-channel weights; grouped ones meet square blocks."""
+
+
+class Fp8Weight(NamedTuple):
+    """Codes [out, in], with scales [out, 1] or one for each square block."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def dequantize(self, blockwise: bool) -> Tensor:
+        rows, columns = self.codes.shape
+        scales = self.scales
+        if blockwise:
+            scales = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+        return self.codes.float() * scales[:rows, :columns]
+
+
+def quantize_weight(weight: Tensor, format: Format) -> Fp8Weight:
+    if not format.group:
+        return Fp8Weight(*quantize(weight, format)[:2])
+    rows, columns = weight.shape
+    padded = functional.pad(weight.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
+    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+    scales = dynamic_scale(blocks.abs().amax((1, 3), keepdim=True), format)
+    codes = (blocks / scales).clamp(-format.qmax, format.qmax).view_as(padded)[:rows, :columns]
+    return Fp8Weight(codes.contiguous().to(format.dtype), scales[:, 0, :, 0])
+
+
+def has_fp8_gemm(device: torch.device, format: Format, rows: int, columns: int) -> bool:
+    """Whether torch._scaled_mm takes this weight on this device."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    supported = capability == (9, 0) if format.group else capability >= (8, 9)
+    return supported and rows % 16 == 0 and columns % (format.group or 16) == 0
+
+
+class Linear:
+    """y = x W' + bias. `format` is the quantised input that it takes; None for a plain one."""
+
+    format: Format | None = None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Tensor | Quantized) -> Tensor:
+        """x is [tokens, ...], or already in this layer's format."""
+        assert isinstance(x, Tensor)
+        return functional.linear(x.flatten(1), self.weight, self.bias)
+
+
+class Fp8Linear(Linear):
+    """Multiplies FP8 codes, accumulates and scales in float32, and rounds once.
+
+    A device with no FP8 GEMM does the same arithmetic on weights widened once to float32.
+    """
+
+    format: Format
+
+    def __init__(
+        self, weight: Fp8Weight, bias: Tensor | None, format: Format, dtype: torch.dtype
+    ) -> None:
+        self.format, self.dtype = format, dtype
+        self.native = has_fp8_gemm(weight.codes.device, format, *weight.codes.shape)
+        if not self.native:
+            widened = weight.dequantize(bool(format.group))
+            super().__init__(widened, None if bias is None else bias.float())
+            return
+        super().__init__(weight.codes.t(), bias)
+        rows, columns = weight.scales.shape
+        # cuBLAS wants each row of block scales to start on 16 bytes.
+        stride = round_up(columns, 4) if format.group else columns
+        self.scales = weight.scales.new_zeros(rows, stride)[:, :columns].copy_(weight.scales).t()
+
+    def __call__(self, x: Tensor | Quantized) -> Tensor:
+        if isinstance(x, Tensor):
+            x = unfused.quant(x, format=self.format)
+        if not self.native:
+            return super().__call__(x.dequantize()).to(self.dtype)
+        operands = (x.values, self.weight, x.scales, self.scales)
+        if self.format.group and self.bias is not None:  # the blockwise GEMM takes no bias
+            return torch._scaled_mm(*operands, out_dtype=self.dtype) + self.bias
+        return torch._scaled_mm(*operands, bias=self.bias, out_dtype=self.dtype)

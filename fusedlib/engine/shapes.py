@@ -1,0 +1,55 @@
+"""Real models' shapes, and the cuts that make a large one fit a single card."""
+
+import copy
+import json
+from typing import Any
+
+from transformers import AutoConfig
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.files import read_text
+from fusedlib.paths import DATA
+
+_FOLDER = DATA / "models"
+
+
+def model_names() -> list[str]:
+    """The models that can be seeded by name, with no download."""
+    return sorted(path.stem for path in _FOLDER.glob("*.json"))
+
+
+def model_config(name: str) -> Any:
+    """The transformers config of one of `model_names()`."""
+    if name not in model_names():
+        raise InputError(f"model: no shapes for {name!r}; choose from {', '.join(model_names())}")
+    return AutoConfig.for_model(**json.loads(read_text(_FOLDER / f"{name}.json")))
+
+
+def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, list[str]]:
+    """A copy of the config with fewer layers or one rank's widths, and a label for each cut."""
+    config, notes = copy.deepcopy(config), []
+    total = config.num_hidden_layers
+    if layers is not None and layers != total:
+        if layers > total:
+            raise InputError(f"layers is {layers}, but the model has only {total}")
+        config.num_hidden_layers = layers
+        notes.append(f"Only the first {layers} of {total} layers.")
+    if tensor_parallel > 1:
+        _shard(config, tensor_parallel)
+        notes.append(f"One rank's shapes at tensor parallel {tensor_parallel}, with no all-reduce.")
+    return config, notes
+
+
+def _shard(config: Any, ranks: int) -> None:
+    if not getattr(config, "head_dim", None):
+        config.head_dim = config.hidden_size // config.num_attention_heads
+    # With fewer key heads than ranks, each rank holds a copy of one.
+    config.num_key_value_heads = max(config.num_key_value_heads, ranks)
+    config.vocab_size = -(-config.vocab_size // ranks)
+    config.pad_token_id = None
+    heads = ("num_attention_heads", "num_key_value_heads")
+    for field in (*heads, "intermediate_size", "moe_intermediate_size"):
+        if size := getattr(config, field, None):
+            if size % ranks:
+                raise InputError(f"tensor_parallel {ranks} does not divide {field}, {size}")
+            setattr(config, field, size // ranks)

@@ -1,0 +1,160 @@
+"""The places in a layer where a fusion can be switched on, and the count of its launches."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+
+from fusedlib import ops as public
+from fusedlib import reference
+from fusedlib.engine import unfused
+from fusedlib.engine.weights import Norm
+from fusedlib.errors import InputError
+from fusedlib.reference.formats import Format, Quantized
+
+Ops = Mapping[str, Callable[..., Any]]
+"""Fusion names, each with a callable that has that op's signature."""
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+PUBLIC_OPS = {
+    "rms_norm_quant": "rms_norm_quant",
+    "rope": "rope_",
+    "grouped_topk": "grouped_topk",
+    "qk_norm_rope": "qk_norm_rope_",
+    "mla_norm_quant": "mla_norm_quant",
+}
+
+
+def check_names(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in PUBLIC_OPS:
+            raise InputError(f"fusion {name!r} has no switch; choose from {', '.join(PUBLIC_OPS)}")
+
+
+def fused_ops(fusions: str | Iterable[str], backend: str = "auto") -> Ops:
+    """fusedlib's own op for each fusion, in its in-place form where it has one."""
+    names = [fusions] if isinstance(fusions, str) else list(fusions)
+    check_names(names)
+    return {name: partial(getattr(public, PUBLIC_OPS[name]), backend=backend) for name in names}
+
+
+def recording(ops: Ops, limit: int = 8) -> tuple[Ops, dict[str, list[Call]]]:
+    """Ops that also keep copies of their first `limit` calls' arguments, and where they keep them."""
+    calls: dict[str, list[Call]] = defaultdict(list)
+
+    def copy(value: Any) -> Any:
+        return value.clone() if isinstance(value, Tensor) else value
+
+    def record(name: str, *args: Any, **kwargs: Any) -> Any:
+        if len(calls[name]) < limit:
+            calls[name].append((tuple(map(copy, args)), {k: copy(v) for k, v in kwargs.items()}))
+        return ops[name](*args, **kwargs)
+
+    return {name: wraps(op)(partial(record, name)) for name, op in ops.items()}, calls
+
+
+def _site(*fusions: str) -> Callable[[Method], Method]:
+    """Mark a method as the work that these fusions replace, so that it can be replayed alone."""
+
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        def call(self: "Switches", *args: Any) -> Any:
+            if self.traced.intersection(fusions):
+                self.trace.append(partial(method, self, *args))
+            return method(self, *args)
+
+        return cast(Method, call)
+
+    return decorate
+
+
+class Switches:
+    """Sends each site to its fused op if `ops` has one, and else down the unfused path."""
+
+    def __init__(self, ops: Ops, traced: Iterable[str] = ()) -> None:
+        self.ops = dict(ops)
+        self.launches: Counter[str] = Counter()
+        self.traced = set(traced)
+        self.trace: list[Callable[[], Any]] = []
+        """The calls made at the sites of the `traced` fusions."""
+
+    @_site("rms_norm_quant")
+    def add_norm_quant(
+        self, x: Tensor, residual: Tensor, norm: Norm, format: Format, keep_normed: bool
+    ) -> Quantized:
+        options = {"eps": norm.eps, "keep_normed": keep_normed, **_keywords(format)}
+        if "rms_norm_quant" in self.ops:
+            return self._fused("rms_norm_quant", x, norm.weight, residual=residual, **options)
+        return unfused.add_norm_quant(x, residual, weight=norm.weight, **options)
+
+    @_site("rope", "qk_norm_rope")
+    def rotate(
+        self, positions: Tensor, qkv: Tensor, table: Tensor, q_heads: int, norm: Norm | None
+    ) -> tuple[Tensor, ...]:
+        """q and k of qkv [tokens, heads, head_dim], normalised if there is a norm, then rotated."""
+        kv_heads = (qkv.shape[1] - q_heads) // 2
+        if norm and "qk_norm_rope" in self.ops:
+            tensors = (positions, qkv.flatten(1), table, norm.weight[0], norm.weight[-1])
+            options = {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "eps": norm.eps}
+            out = self._fused("qk_norm_rope", *tensors, **options, style="neox")
+            return out.view_as(qkv).split([q_heads, kv_heads, kv_heads], 1)[:2]
+        qk, sizes = qkv[:, :-kv_heads], [q_heads, kv_heads]
+        if "rope" in self.ops:
+            qk = unfused.norm(qk, **norm._asdict()) if norm else qk
+            return self._fused("rope", positions, *qk.split(sizes, 1), table, style="neox")
+        if norm:
+            return unfused.norm_rope(positions, qk, table=table, **norm._asdict()).split(sizes, 1)
+        return unfused.rope(positions, qk, table=table).split(sizes, 1)
+
+    @_site("rope")
+    def rotate_tail(
+        self, positions: Tensor, q: Tensor, k: Tensor, table: Tensor, style: str
+    ) -> tuple[Tensor, Tensor]:
+        """MLA's RoPE: the last channels of each q head, and the one k head that all share."""
+        if "rope" not in self.ops:
+            return unfused.rope_tail(positions, q, k, table=table, style=style)
+        tail = q[..., -table.shape[1] :]
+        turned, k = self._fused("rope", positions, tail, k, table, style=style)
+        if turned.data_ptr() != tail.data_ptr():
+            tail.copy_(turned)
+        return q, k
+
+    @_site("mla_norm_quant")
+    def norm_latents(
+        self, q: Tensor, kv: Tensor, q_norm: Norm, kv_norm: Norm, format: Format
+    ) -> tuple[Quantized, Tensor]:
+        options = {"eps": q_norm.eps, "kv_eps": kv_norm.eps, **_keywords(format)}
+        if "mla_norm_quant" in self.ops:
+            return self._fused("mla_norm_quant", q, kv, q_norm.weight, kv_norm.weight, **options)
+        weights = {"q_weight": q_norm.weight, "kv_weight": kv_norm.weight}
+        return unfused.mla_norm_quant(q, kv, **weights, **options)
+
+    @_site("grouped_topk")
+    def route(self, logits: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        if "grouped_topk" in self.ops:
+            return self._fused("grouped_topk", logits, **options)
+        return unfused.grouped_topk(logits, **options)
+
+    def _fused(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Call an op, and count a launch unless it was the PyTorch reference that ran."""
+        op, before = self.ops[name], public.calls[name, "reference"]
+        out = op(*args, **kwargs)
+        if public.calls[name, "reference"] == before and not _is_reference(op):
+            self.launches[name] += 1
+        return out
+
+
+def _is_reference(op: Callable[..., Any]) -> bool:
+    op = inspect.unwrap(op)
+    if isinstance(op, partial):
+        return _is_reference(op.func)
+    return any(op is getattr(reference, name) for name in PUBLIC_OPS)
+
+
+def _keywords(format: Format) -> dict[str, Any]:
+    grouped = {"group_size": format.group_size, "scale_layout": format.scale_layout}
+    return {"quant": format.quant, **(grouped if format.group else {})}

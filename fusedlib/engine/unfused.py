@@ -1,0 +1,130 @@
+"""The plain PyTorch between the GEMMs, which Inductor compiles on a GPU.
+
+Each function is compiled once for a model, for any token count, and shared by every layer and arm.
+Compiling the whole model would take minutes, and GEMMs and attention bound Inductor's fusions anyway.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedlib import reference
+from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.quant import quantize
+from fusedlib.reference.rotary import rotate
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Positional arguments are tensors [tokens, ...]; keywords keep their shape or value."""
+
+    @wraps(function)
+    def call(*tensors: Any, **constants: Any) -> T:
+        run = inductor(function) if tensors[0].is_cuda else function
+        return run(*tensors, **constants)
+
+    return call
+
+
+@cache
+def inductor(function: Callable[..., T]) -> Callable[..., T]:
+    """`function` compiled with only the first dimension of its positional arguments left open."""
+    from torch import _dynamo
+    from torch.fx.experimental import _config as shapes
+
+    # A graph holds a kernel or two, so a pool of compiling processes costs more than it saves.
+    options: dict[str, Any] = {"compile_threads": 1}
+    optimized = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    def call(*tensors: Tensor, **constants: Any) -> T:
+        for tensor in tensors:
+            _dynamo.maybe_mark_dynamic(tensor, 0)
+        # Each model's widths are a recompile; a batch of one token must not be.
+        with _dynamo.config.patch(recompile_limit=256), shapes.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return optimized(*tensors, **constants)
+
+    return call
+
+
+@compiled
+def quant(x: Tensor, *, format: Format) -> Quantized:
+    return quantize(x.flatten(1), format)
+
+
+@compiled
+def add_norm(x: Tensor, residual: Tensor, *, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    summed = x + residual
+    return reference.rms_norm(summed, weight, eps), summed
+
+
+@compiled
+def add_norm_quant(x: Tensor, residual: Tensor, **options: Any) -> Quantized:
+    return reference.rms_norm_quant(x, residual=residual, **options)
+
+
+@compiled
+def norm(x: Tensor, *, weight: Tensor, eps: float) -> Tensor:
+    return reference.rms_norm(x, weight, eps)
+
+
+@compiled
+def mla_norm_quant(q: Tensor, kv: Tensor, **options: Any) -> tuple[Quantized, Tensor]:
+    return reference.mla_norm_quant(q, kv, **options)
+
+
+@compiled
+def rope(positions: Tensor, heads: Tensor, *, table: Tensor) -> Tensor:
+    """q and k go through as one tensor of heads, so that they share a launch."""
+    return rotate(positions, heads.float(), table, "neox").to(heads.dtype)
+
+
+@compiled
+def norm_rope(
+    positions: Tensor, heads: Tensor, *, table: Tensor, weight: Tensor, eps: float
+) -> Tensor:
+    """As `rope`, after a norm whose weight has a row for each head."""
+    normed = reference.rms_norm(heads.float(), weight, eps)
+    return rotate(positions, normed, table, "neox").to(heads.dtype)
+
+
+@compiled
+def rope_tail(
+    positions: Tensor, q: Tensor, k: Tensor, *, table: Tensor, style: str
+) -> tuple[Tensor, Tensor]:
+    """Rotate all of k, and as many of q's last channels."""
+    width = table.shape[1]
+    tail, turned = reference.rope(positions, q[..., -width:], k, table, style=style)
+    assert turned is not None
+    return torch.cat([q[..., :-width], tail], -1), turned
+
+
+@compiled
+def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    return reference.grouped_topk(logits, **options)
+
+
+@compiled
+def silu_mul(gate_up: Tensor, *, format: Format | None = None) -> Any:
+    """SiLU(gate) * up, quantised if a format is given."""
+    gate, up = gate_up.chunk(2, -1)
+    y = functional.silu(gate) * up
+    return quantize(y, format) if format else y
+
+
+@compiled
+def mix_experts(outputs: Tensor, places: Tensor, weights: Tensor, *shared: Tensor) -> Tensor:
+    """Each token's weighted sum of its rows `places` of `outputs`, plus the shared expert's."""
+    routed = (outputs[places] * weights[..., None]).sum(1)
+    return sum(shared, routed).to(outputs.dtype)
+
+
+@compiled
+def store(rows: Tensor, *parts: Tensor, cache: Tensor) -> None:
+    """Write the parts side by side to rows of the cache. A part with one head fills them all."""
+    cache[rows] = torch.cat([part.expand(-1, cache.shape[1], -1) for part in parts], -1)
