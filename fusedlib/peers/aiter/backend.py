@@ -1,0 +1,120 @@
+"""backend="aiter": aiter's kernels, with what they leave out of each op done around them."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlib.peers.aiter import norm, rotary, routing
+from fusedlib.peers.aiter.library import need_reachable
+from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing
+from fusedlib.reference.formats import Quantized, empty_quantized
+
+
+def rms_norm_quant(x: Tensor, weight: Tensor, **options: Any) -> Quantized:
+    call = Norm.of(x, weight, **options)
+    if call.residual is None or x.dtype != torch.float16:
+        return _norm_quant(call)[0]
+    # aiter normalises the float32 sum, which stays finite where the stored one has overflowed.
+    summed = (x + call.residual).contiguous()
+    return _norm_quant(replace(call, x=summed, residual=None))[0]._replace(residual=summed)
+
+
+def mla_norm_quant(
+    q: Tensor,
+    kv: Tensor,
+    q_weight: Tensor,
+    kv_weight: Tensor,
+    *,
+    kv_eps: float,
+    quant: str = "fp8_per_group",
+    **options: Any,
+) -> tuple[Quantized, Tensor]:
+    return _norm_quant(Norm.of(q, q_weight, quant=quant, **options), Latent(kv, kv_weight, kv_eps))
+
+
+def rope_(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    table: Tensor,
+    *,
+    style: str = "neox",
+    offsets: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    need_reachable(q)
+    if len(q):
+        rows, angles = _own_rows(
+            positions if offsets is None else positions.long() + offsets, table
+        )
+        rotary.prepare_rope(Rope(rows, q, k, angles, style))()
+    return q, k
+
+
+def rope(
+    positions: Tensor, q: Tensor, k: Tensor | None, table: Tensor, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    return rope_(positions, _copy(q), None if k is None else _copy(k), table, **options)
+
+
+def qk_norm_rope_(
+    positions: Tensor, qkv: Tensor, table: Tensor, *weights: Tensor, **options: Any
+) -> Tensor:
+    need_reachable(qkv)
+    if len(qkv):
+        rows, angles = _own_rows(positions, table)
+        q_weight, k_weight = weights
+        rotary.prepare_qk_norm_rope(NormRope(rows, qkv, angles, q_weight, k_weight, **options))()
+    return qkv
+
+
+def qk_norm_rope(positions: Tensor, qkv: Tensor, *args: Tensor, **options: Any) -> Tensor:
+    return qk_norm_rope_(positions, _copy(qkv), *args, **options)
+
+
+def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    call = Routing(logits, **options)
+    need_reachable(logits)
+    (tokens, experts), top_k = logits.shape, call.top_k
+    shape = (tokens, top_k + call.num_shared)
+    weights = logits.new_full(shape, call.shared_weight, dtype=torch.float32)
+    columns = torch.arange(experts - top_k, experts + call.num_shared, device=logits.device)
+    ids = columns.int().repeat(tokens, 1)
+    if tokens:
+        # NaN never wins aiter's comparisons, so a row of it would name one expert repeatedly.
+        finite = logits.float().nan_to_num(torch.finfo(torch.float32).min).contiguous()
+        bias = None if call.bias is None else _copy(call.bias.float())
+        routed = replace(call, logits=finite, bias=bias, num_shared=0, padding=None)
+        weights[:, :top_k], ids[:, :top_k] = routing.prepare(routed)()
+    if call.padding is not None:
+        weights.masked_fill_(call.padding[:, None], 0)
+        ids.masked_fill_(call.padding[:, None], -1)
+    return weights, ids
+
+
+def _norm_quant(call: Norm, kv: Latent | None = None) -> norm.Pair:
+    x, format = call.x, call.format
+    if not len(x):
+        need_reachable(x)
+        out = empty_quantized(x, format, call.scale, call.residual is not None, call.keep_normed)
+        return out, kv.x.new_empty(kv.x.shape) if kv else None
+    if format.scale_layout in ("row", "column"):
+        return norm.prepare(call, kv)()
+    # aiter cannot align columns, and leaves the padding of shuffled scales unwritten.
+    out, kv_out = norm.prepare(replace(call, format=format._replace(scale_layout="row")), kv)()
+    return out._replace(scales=format.lay_out(out.scales, x), format=format), kv_out
+
+
+def _own_rows(positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """A float32 table with one row for each token, and the positions that read it.
+
+    aiter either reads outside a table or skips the token. These rows are NaN there instead.
+    """
+    rows = positions.clamp(0, len(table) - 1)
+    angles = torch.where((rows == positions)[:, None], table[rows].float(), torch.nan)
+    return torch.arange(len(positions), device=positions.device), angles
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)

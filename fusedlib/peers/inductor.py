@@ -1,0 +1,145 @@
+"""torch.compile of plain PyTorch: the reference, or a form that compiles to faster kernels."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlib.peers import Adapter
+from fusedlib.peers.loading import loader, need
+from fusedlib.reference import norm
+from fusedlib.reference.routing import group_scores
+
+_OPTIONS = {
+    "combo_kernels": True,  # independent work, such as q and k, shares one launch
+    "triton.enable_pdl": True,
+    "assert_indirect_indexing": False,  # no other peer checks its positions
+}
+
+
+@loader("Inductor")
+def load() -> str:
+    need(torch.cuda.is_available(), "Inductor is timed on a GPU only")
+    return str(torch.__version__)
+
+
+def rope(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    table: Tensor,
+    *,
+    style: str = "neox",
+    offsets: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """New tensors: a rotation in place would compile to this kernel and then a copy back."""
+    angles = table[positions if offsets is None else positions + offsets]
+
+    def turn(x: Tensor) -> Tensor:
+        return _rotate(x.float(), angles, style).to(x.dtype)
+
+    return turn(q), None if k is None else turn(k)
+
+
+def qk_norm_rope(
+    positions: Tensor,
+    qkv: Tensor,
+    table: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    *,
+    num_q_heads: int,
+    num_kv_heads: int,
+    eps: float,
+    style: str = "neox",
+) -> Tensor:
+    """All heads at once, so that no concatenation splits the kernel."""
+    heads = qkv.unflatten(1, (-1, len(q_weight))).float()
+    index = torch.arange(heads.shape[1], device=qkv.device)[:, None]
+    weighted = heads * torch.where(index < num_q_heads, q_weight, k_weight)
+    inverse_rms = torch.rsqrt(heads.square().mean(-1, keepdim=True) + eps)
+    turned = _rotate(weighted, table[positions], style) * inverse_rms
+    return torch.where(index < num_q_heads + num_kv_heads, turned, heads).to(qkv.dtype).flatten(1)
+
+
+def grouped_topk(
+    logits: Tensor,
+    *,
+    top_k: int,
+    scoring: str,
+    num_groups: int = 1,
+    topk_groups: int = 1,
+    bias: Tensor | None = None,
+    renormalize: bool = True,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """With torch.topk, which leaves ties open, where the reference pays for a stable sort."""
+    scores = logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
+    choice = scores if bias is None else scores + bias
+    if topk_groups < num_groups:
+        kept = group_scores(choice, num_groups, bias is not None).topk(topk_groups, sorted=False)
+        experts = torch.arange(logits.shape[1], device=logits.device)
+        group = experts // (logits.shape[1] // num_groups)
+        choice = torch.where((kept.indices[:, None] == group[:, None]).any(-1), choice, -torch.inf)
+    ids = choice.topk(top_k).indices
+    weights = scores.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * scale, ids.int()
+
+
+def _rotate(x: Tensor, angles: Tensor, style: str) -> Tensor:
+    """One pointwise expression: each channel times cos, plus its partner times a signed sin."""
+    rotary_dim = angles.shape[1]
+    axis, shape = (-2, (2, -1)) if style == "neox" else (-1, (-1, 2))
+    cos, sin = (half[:, None].unsqueeze(axis) for half in angles.float().chunk(2, -1))
+    sign = (torch.arange(2, device=x.device) * 2 - 1).view(shape)
+    pairs = x[..., :rotary_dim].unflatten(-1, shape)
+    turned = (pairs * cos + pairs.flip(axis) * sign * sin).flatten(-2)
+    return turned if rotary_dim == x.shape[-1] else torch.cat([turned, x[..., rotary_dim:]], -1)
+
+
+@cache
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One compiled function keeps a graph for every shape, shared by all buffers of that shape."""
+    return torch.compile(function, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
+
+
+def _adapter(function: Callable[..., Any]) -> Adapter:
+    def adapt(*args: Any, **options: Any) -> Callable[[], Any]:
+        load()
+        compiled = _compile(function)
+
+        def launch() -> Any:
+            limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+            with torch._dynamo.config.patch(limits):
+                return compiled(*args, **options)
+
+        return launch
+
+    return adapt
+
+
+def _route(
+    logits: Tensor,
+    *,
+    num_shared: int = 0,
+    shared_weight: float = 1.0,
+    padding: Tensor | None = None,
+    **options: Any,
+) -> Callable[[], Any]:
+    routed_only = not num_shared and padding is None
+    need(routed_only, "Inductor is not timed with shared experts or padding rows")
+    return _adapter(grouped_topk)(logits, **options)
+
+
+ADAPTERS = {
+    "rms_norm_quant": {"inductor": _adapter(norm.rms_norm_quant)},
+    "mla_norm_quant": {"inductor": _adapter(norm.mla_norm_quant)},
+    "rope": {"inductor": _adapter(rope)},
+    "qk_norm_rope": {"inductor": _adapter(qk_norm_rope)},
+    "grouped_topk": {"inductor": _route},
+}
