@@ -2,9 +2,10 @@
 
 from fusedlib.engine.arm import Arm
 from fusedlib.engine.engine import Engine
-from fusedlib.engine.scheduler import Reply, Request
+from fusedlib.engine.scheduler import Reply
 from fusedlib.engine.shapes import model_config, model_names
 from fusedlib.engine.switches import Ops, fused_ops, recording
+from fusedlib.evidence.workload import Request
 
 __all__ = [
     "Arm",

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from fusedlib.engine.cache import Batch
 from fusedlib.engine.runner import Runner
-from fusedlib.engine.scheduler import Reply, Request, Scheduler
+from fusedlib.engine.scheduler import Reply, Scheduler
 from fusedlib.engine.switches import Ops, Switches, check_names
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import Subject
+from fusedlib.evidence.workload import Request
 from fusedlib.reference.formats import round_up
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ class Arm:
             raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
         self.engine, self.switches = engine, Switches(ops)
         self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
-        self.runner = Runner(engine.decoder, self.switches, engine.slots, engine.row_multiple)
+        self.runner = Runner(
+            engine.decoder, self.switches, engine.slots, engine.row_multiple, engine.graphed
+        )
 
     def subject(self) -> Subject:
         """The model, and the kernel launches of this arm so far."""
@@ -91,8 +94,8 @@ class Arm:
                 raise InputError(f"{name}: arrival must be 0 or later, not {request.arrival}")
             if prompt + request.output_len > engine.context:
                 raise InputError(
-                    f"{name}: the cache would be full: {prompt} prompt and {request.output_len} new "
-                    f"tokens pass a slot's context of {engine.context}; raise context"
+                    f"{name}: the cache would be full: {prompt} prompt and {request.output_len} "
+                    f"new tokens pass a slot's context of {engine.context}; raise context"
                 )
         self.warm_up()
         return Scheduler(self.runner, requests, slots=engine.slots, chunk=engine.chunk, **options)

@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedlib.engine import unfused
-
 
 def entry_shape(attention: Any) -> tuple[int, int]:
     """The heads that a transformers attention module caches, and a key's plus a value's width."""
     if hasattr(attention, "kv_b_proj"):
         return attention.num_heads, attention.qk_head_dim + attention.v_head_dim
     return attention.k_proj.out_features // attention.head_dim, 2 * attention.head_dim
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether PyTorch has an attention here that reads each sequence's length on the device."""
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Batch:
@@ -36,13 +40,15 @@ class Batch:
         )
 
     def attend(self, cache: Tensor, q: Tensor, entry: tuple[Tensor, ...], scale: float) -> Tensor:
-        """Cache this step's keys and values, then attend causally. q is [tokens, heads, width]."""
-        unfused.store(self.rows, *entry, cache=cache)
+        """Cache the parts of `entry` side by side, then attend. q is [tokens, heads, width]."""
+        places = cache.split([part.shape[-1] for part in entry], -1)
+        for place, part in zip(places, entry, strict=True):
+            place[self.rows] = part
         # Fused attention wants values as wide as keys. MLA's are narrower, so they are read with
         # the end of the key in front, and that part of the output is dropped.
         width = q.shape[-1]
         keys, values = cache[..., :width], cache[..., -width:]
-        attention = self._flash if q.is_cuda else self._one_by_one
+        attention = self._flash if has_flash(q.device, q.dtype) else self._one_by_one
         return attention(q, keys, values, scale)[..., width - cache.shape[-1] :]
 
     def _flash(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -71,7 +77,7 @@ def _attend_one(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     if tokens == 1:  # the q heads of one key head go in as its rows, which reads the cache once
         return attention(q.unflatten(1, (k.shape[1], -1)), k, v, scale=scale).flatten(1, 2)
     whole = tokens == length
-    mask = None if whole else torch.ones(tokens, length, dtype=torch.bool).tril(length - tokens)
+    mask = None if whole else q.new_ones(tokens, length, dtype=torch.bool).tril(length - tokens)
     q = q[None].transpose(1, 2)
     out = attention(q, k, v, mask, is_causal=whole, scale=scale, enable_gqa=True)
     return out[0].transpose(0, 1)

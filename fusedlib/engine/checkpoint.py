@@ -80,7 +80,8 @@ def _read_fp8(
     """transformers' own FP8 loaders need further packages, and drop the codes on a CPU."""
     local = Path(name).is_dir()
     folder = Path(name if local else snapshot_download(name, allow_patterns="*.safetensors"))
-    state, codes = {}, {}
+    state: dict[str, torch.Tensor] = {}
+    codes = {}
     for file in folder.glob("*.safetensors"):
         state |= load_file(file)
     for key in [key for key, tensor in state.items() if tensor.dtype == torch.float8_e4m3fn]:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from fusedlib.engine import checkpoint, shapes
 from fusedlib.engine.arm import Arm, check_positive
-from fusedlib.engine.cache import entry_shape
+from fusedlib.engine.cache import entry_shape, has_flash
 from fusedlib.engine.decoder import Decoder, check_supported
 from fusedlib.engine.linear import FORMATS
 from fusedlib.engine.runner import PREFILL_BUCKET
@@ -83,6 +83,10 @@ class Engine:
         except torch.OutOfMemoryError:
             raise Unavailable(f"{self.name} does not fit on {self.device}: {_SMALLER}") from None
         self.notes += self._arithmetic_notes(weights, stored_quant)
+        obstacle = self._graph_obstacle(dtype)
+        self.graphed = obstacle is None
+        if obstacle and on_gpu:
+            self.notes.append(f"No CUDA graphs, so times are mostly the host's: {obstacle}.")
 
     def arm(self, ops: Ops | None = None) -> Arm:
         """The model with each fusion in `ops` done by its callable; with none, the off arm."""
@@ -110,15 +114,24 @@ class Engine:
             gc.collect()  # an earlier engine may be waiting to be freed
         if cache + parameters > (available := available_bytes(self.device)):
             raise Unavailable(
-                f"{self.name} does not fit on {self.device}: weights take {parameters / 1e9:.1f} GB "
-                f"and the cache {cache / 1e9:.1f} GB, of {available / 1e9:.1f} GB; {_SMALLER}"
+                f"{self.name} does not fit on {self.device}: "
+                f"weights take {parameters / 1e9:.1f} GB and the cache {cache / 1e9:.1f} GB, "
+                f"of {available / 1e9:.1f} GB; {_SMALLER}"
             )
+
+    def _graph_obstacle(self, dtype: torch.dtype) -> str | None:
+        """What makes a step read sizes on the host, which a CUDA graph cannot capture."""
+        if not has_flash(self.device, dtype):
+            return "attention needs 16 bits and an NVIDIA GPU from sm_80 on"
+        grouped_gemm = dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+        if not grouped_gemm and any(layer.experts for layer in self.decoder.layers):
+            return "experts need bfloat16 and sm_90 or sm_100"
+        return None
 
     def _arithmetic_notes(self, weights: Weights, stored_quant: str | None) -> list[str]:
         dtype = str(weights.dtype).removeprefix("torch.")
-        notes = [f"Linear layers: {self.quant or dtype}."]
-        if weights.emulated:
-            notes.append(f"{weights.emulated} FP8 GEMMs are emulated in float32 on {self.device}.")
+        gemms = "".join(f", {count} by {gemm}" for gemm, count in weights.gemms.items())
+        notes = [f"Linear layers: {self.quant or dtype}{gemms}."]
         if self.quant and any(layer.experts for layer in self.decoder.layers):
             notes.append(f"Routed experts run in {dtype}.")
         if self.pretrained and stored_quant:
@@ -152,8 +165,6 @@ def _check_device(asked: torch.device | str | None, dtype: torch.dtype, chunk: i
         raise Unavailable(f"device: {device} is not available; the engine runs on cpu or cuda")
     if device.index not in (None, torch.cuda.current_device()):
         raise InputError(f"device: {device} is not current; call torch.cuda.set_device first")
-    if dtype == torch.float32:
-        raise InputError("dtype: a GPU's fused attention takes bfloat16 or float16, not float32")
     if chunk % PREFILL_BUCKET:
         raise InputError(f"chunk must be a multiple of {PREFILL_BUCKET} on a GPU, not {chunk}")
     return device

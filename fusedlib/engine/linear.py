@@ -1,15 +1,19 @@
 """Linear layers, unquantised or with FP8 weights and activations."""
 
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.engine import unfused
+from fusedlib.errors import Unavailable
+from fusedlib.peers import vllm
 from fusedlib.reference.formats import Format, Quantized, round_up
 from fusedlib.reference.quant import dynamic_scale, quantize
 
+CUTLASS, SCALED_MM, EMULATED = "vLLM's CUTLASS GEMM", "torch._scaled_mm", "float32 emulation"
 BLOCK = 128
 FORMATS = {
     "fp8_per_token": Format("fp8_per_token"),
@@ -43,13 +47,19 @@ def quantize_weight(weight: Tensor, format: Format) -> Fp8Weight:
     return Fp8Weight(codes.contiguous().to(format.dtype), scales[:, 0, :, 0])
 
 
-def has_fp8_gemm(device: torch.device, format: Format, rows: int, columns: int) -> bool:
-    """Whether torch._scaled_mm takes this weight on this device."""
+def fp8_gemm(device: torch.device, format: Format, rows: int, columns: int) -> str:
+    """The fastest GEMM for a weight of this shape on this device."""
     if device.type != "cuda" or torch.version.hip:
-        return False
+        return EMULATED
     capability = torch.cuda.get_device_capability(device)
     supported = capability == (9, 0) if format.group else capability >= (8, 9)
-    return supported and rows % 16 == 0 and columns % (format.group or 16) == 0
+    if not supported or rows % 16 or columns % (format.group or 16):
+        return EMULATED
+    if not format.group:
+        with suppress(Unavailable):
+            vllm.load()
+            return CUTLASS
+    return SCALED_MM
 
 
 class Linear:
@@ -78,10 +88,12 @@ class Fp8Linear(Linear):
         self, weight: Fp8Weight, bias: Tensor | None, format: Format, dtype: torch.dtype
     ) -> None:
         self.format, self.dtype = format, dtype
-        self.native = has_fp8_gemm(weight.codes.device, format, *weight.codes.shape)
-        if not self.native:
-            widened = weight.dequantize(bool(format.group))
-            super().__init__(widened, None if bias is None else bias.float())
+        self.gemm = fp8_gemm(weight.codes.device, format, *weight.codes.shape)
+        if self.gemm == EMULATED:
+            widened: Any = weight.dequantize(bool(format.group))
+            # oneDNN's float32 GEMM is twice as fast as the default one on AMD's CPUs.
+            one_dnn = widened.is_cpu and torch.backends.mkldnn.is_available()
+            super().__init__(widened.to_mkldnn() if one_dnn else widened, bias)
             return
         super().__init__(weight.codes.t(), bias)
         rows, columns = weight.scales.shape
@@ -92,9 +104,18 @@ class Fp8Linear(Linear):
     def __call__(self, x: Tensor | Quantized) -> Tensor:
         if isinstance(x, Tensor):
             x = unfused.quant(x, format=self.format)
-        if not self.native:
-            return super().__call__(x.dequantize()).to(self.dtype)
+        if self.gemm == EMULATED:
+            values: Any = x.dequantize()
+            values = values.to_mkldnn() if self.weight.is_mkldnn else values
+            return self._biased(functional.linear(values, self.weight).to_dense())
         operands = (x.values, self.weight, x.scales, self.scales)
-        if self.format.group and self.bias is not None:  # the blockwise GEMM takes no bias
-            return torch._scaled_mm(*operands, out_dtype=self.dtype) + self.bias
+        if self.gemm == CUTLASS:
+            y = x.values.new_empty(len(x.values), self.weight.shape[1], dtype=self.dtype)
+            torch.ops._C.cutlass_scaled_mm(y, *operands, self.bias)
+            return y
+        if self.format.group:  # the blockwise GEMM takes no bias
+            return self._biased(torch._scaled_mm(*operands, out_dtype=self.dtype))
         return torch._scaled_mm(*operands, bias=self.bias, out_dtype=self.dtype)
+
+    def _biased(self, y: Tensor) -> Tensor:
+        return (y if self.bias is None else y + self.bias).to(self.dtype)

@@ -1,4 +1,4 @@
-"""Runs single steps: eagerly on the CPU, and on a GPU by replaying one CUDA graph per bucket."""
+"""Runs single steps: by replaying one CUDA graph per bucket where it can, and else eagerly."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -58,19 +58,21 @@ class Launch:
 class Runner:
     """One arm's steps. A step's inputs are one integer tensor, so they take one copy."""
 
-    def __init__(self, decoder: Decoder, switches: Switches, slots: int, multiple: int) -> None:
+    def __init__(
+        self, decoder: Decoder, switches: Switches, slots: int, multiple: int, graphed: bool
+    ) -> None:
         """Every batch is padded to a `multiple` of rows."""
         self.decoder, self.switches, self.multiple = decoder, switches, multiple
         self.slots, self.device = slots, decoder.embedding.device
         self.latest = torch.zeros(slots + 1, dtype=torch.int64, device=self.device)
         """Each slot's newest token. The last entry belongs to padding."""
-        self.graphed = self.device.type == "cuda"
+        self.graphed = graphed
         self._graphs: dict[tuple[int, ...], tuple[Tensor, Graph[Tensor]]] = {}
         self._pool = torch.cuda.graph_pool_handle() if self.graphed else None
 
     def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Launch:
-        """Padding follows the prompt in its slot, where causality hides it until it is overwritten."""
-        size = round_up(len(tokens), PREFILL_BUCKET if self.graphed else 1)
+        """Padding follows the prompt in its slot, where causality hides it until overwritten."""
+        size = round_up(len(tokens), PREFILL_BUCKET if self.graphed else self.multiple)
         inputs = np.zeros((4, size), np.int64)
         inputs[0], inputs[1] = slot, np.arange(start, start + size)
         inputs[2, : len(tokens)], inputs[3] = tokens, len(tokens) - 1
@@ -87,7 +89,7 @@ class Runner:
         return self._graphs[2, self._bucket(batch)][1]
 
     def warm_up(self, chunk: int) -> None:
-        """Capture every bucket. Inductor tunes for the first size it meets, so a full batch leads."""
+        """Capture every bucket. Inductor tunes for the first size it meets: a full batch."""
         if not self.graphed:
             return
         for batch in sorted({self._bucket(n + 1) for n in range(self.slots)}, reverse=True):
@@ -113,14 +115,13 @@ class Runner:
         return tokens
 
     def _bucket(self, batch: int) -> int:
-        if not self.graphed:
-            return batch
-        return round_up(min(1 << (batch - 1).bit_length(), max(self.slots, batch)), self.multiple)
+        power_of_two = min(1 << (batch - 1).bit_length(), max(self.slots, batch))
+        return round_up(power_of_two if self.graphed else batch, self.multiple)
 
     def _launch(self, step: Callable[[Tensor], Tensor], array: np.ndarray) -> Launch:
         inputs = torch.from_numpy(array)
         if not self.graphed:
-            return Launch(step(inputs))
+            return Launch(step(inputs.to(self.device)))
         if array.shape not in self._graphs:
             # Capturing runs the step once, which must not advance a running sequence.
             static, latest = inputs.to(self.device), self.latest.clone()

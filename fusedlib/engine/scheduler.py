@@ -6,13 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int]
-    output_len: int
-    arrival: float = 0.0
-    """Seconds from the start of the run."""
+from fusedlib.evidence.workload import Request
 
 
 @dataclass
@@ -139,7 +133,7 @@ class Scheduler:
         return True
 
     def _launched(self, launch: Launch, jobs: list[_Job]) -> None:
-        """Stay one launch ahead of the device: it never idles, and each token is timed as it lands."""
+        """Stay one launch ahead: the device never idles, and each token is timed as it lands."""
         self._in_flight.append((launch, jobs))
         while self._in_flight and (len(self._in_flight) > 1 or launch.ready()):
             self._collect()

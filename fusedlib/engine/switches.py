@@ -43,7 +43,7 @@ def fused_ops(fusions: str | Iterable[str], backend: str = "auto") -> Ops:
 
 
 def recording(ops: Ops, limit: int = 8) -> tuple[Ops, dict[str, list[Call]]]:
-    """Ops that also keep copies of their first `limit` calls' arguments, and where they keep them."""
+    """Ops that also copy their first `limit` calls' arguments, and the dict of those copies."""
     calls: dict[str, list[Call]] = defaultdict(list)
 
     def copy(value: Any) -> Any:

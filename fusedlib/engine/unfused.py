@@ -1,11 +1,11 @@
 """The plain PyTorch between the GEMMs, which Inductor compiles on a GPU.
 
 Each function is compiled once for a model, for any token count, and shared by every layer and arm.
-Compiling the whole model would take minutes, and GEMMs and attention bound Inductor's fusions anyway.
+A whole model would take minutes to compile, and Inductor fuses across no GEMM or attention anyway.
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, reduce, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -120,11 +120,5 @@ def silu_mul(gate_up: Tensor, *, format: Format | None = None) -> Any:
 @compiled
 def mix_experts(outputs: Tensor, places: Tensor, weights: Tensor, *shared: Tensor) -> Tensor:
     """Each token's weighted sum of its rows `places` of `outputs`, plus the shared expert's."""
-    routed = (outputs[places] * weights[..., None]).sum(1)
-    return sum(shared, routed).to(outputs.dtype)
-
-
-@compiled
-def store(rows: Tensor, *parts: Tensor, cache: Tensor) -> None:
-    """Write the parts side by side to rows of the cache. A part with one head fills them all."""
-    cache[rows] = torch.cat([part.expand(-1, cache.shape[1], -1) for part in parts], -1)
+    terms = [outputs[places[:, i]] * weights[:, i, None] for i in range(places.shape[1])]
+    return reduce(torch.add, [*terms, *shared]).to(outputs.dtype)

@@ -1,6 +1,7 @@
 """Moves a transformers model's weights to the device, or seeds them there."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 
 from fusedlib.engine.linear import (
     BLOCK,
+    EMULATED,
     Fp8Linear,
     Fp8Weight,
     Linear,
-    has_fp8_gemm,
+    fp8_gemm,
     quantize_weight,
 )
 from fusedlib.errors import InputError
@@ -33,8 +35,8 @@ class Weights:
     generator: torch.Generator
     stored: dict[nn.Module, Fp8Weight] = field(default_factory=dict)
     """An FP8 checkpoint's codes. The layers that it left unquantised stay so."""
-    emulated: int = 0
-    """How many FP8 layers have no FP8 GEMM on this device."""
+    gemms: Counter[str] = field(default_factory=Counter)
+    """How many of the FP8 layers made so far use each GEMM."""
 
     def tensor(
         self,
@@ -66,7 +68,7 @@ class Weights:
         else:
             weight = quantize_weight(self._merged(modules), self.format)
         layer = Fp8Linear(weight, bias, self.format, self.dtype)
-        self.emulated += not layer.native
+        self.gemms[layer.gemm] += 1
         return layer
 
     def _bias(self, module: nn.Linear) -> Tensor:
@@ -90,8 +92,8 @@ class Weights:
         total = size * sum(parameter.numel() for parameter in model.parameters())
         for module in model.model.layers.modules():
             if self.format and isinstance(module, nn.Linear):
-                native = has_fp8_gemm(self.generator.device, self.format, *module.weight.shape)
-                total += ((1 if native else 4) - size) * module.weight.numel()
+                gemm = fp8_gemm(self.generator.device, self.format, *module.weight.shape)
+                total += ((4 if gemm == EMULATED else 1) - size) * module.weight.numel()
         return total
 
 

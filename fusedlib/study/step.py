@@ -66,7 +66,7 @@ def measure_overhead(engine: Engine, *, batch: int = 32, context: int = 1024) ->
 
 
 def host_time_per_step(arm: Arm, queued: int) -> list[float]:
-    """Microseconds of host work in each step, with every slot busy and `queued` requests waiting."""
+    """Microseconds of host work per step, with every slot busy and `queued` requests waiting."""
     slots = arm.engine.slots
     scheduler = arm.scheduler([Request([0], slots + _STEPS + 2)] * (slots + queued))
     samples = []
@@ -84,8 +84,9 @@ def _check(engine: Engine, batch: int, context: int) -> None:
             f"batch {batch} with context {context} does not fit the engine's cache of "
             f"{engine.slots} slots of {engine.context} tokens"
         )
-    if engine.device.type != "cuda":
-        raise Unavailable("a decode step is timed by CUDA-graph replay, which needs a GPU")
+    if not engine.graphed:
+        cause = engine.notes[-1] if engine.device.type == "cuda" else "That needs a GPU."
+        raise Unavailable(f"a decode step is timed by CUDA-graph replay. {cause}")
 
 
 def _decode_graph(arm: Arm, batch: int, context: int, seed: int) -> Graph:
@@ -101,7 +102,7 @@ def _decode_graph(arm: Arm, batch: int, context: int, seed: int) -> Graph:
 
 
 def _sites_alone(arm: Arm, ops: Ops, batch: int, context: int) -> Prepare:
-    """A graph of only the work that `ops` replace, as this arm does it, on a real step's tensors."""
+    """A graph of only the work that `ops` replace, as this arm does it, on a step's tensors."""
     engine, switches = arm.engine, Switches(arm.switches.ops, traced=ops)
     slots = torch.arange(round_up(batch, engine.row_multiple), device=engine.device) % batch
     step = Batch(slots * 0 + context - 1, slots, engine.decoder.slot_rows, decode=True)

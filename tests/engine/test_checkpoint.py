@@ -60,7 +60,7 @@ def test_an_fp8_checkpoint_keeps_its_own_codes_and_scales(quant, suffix, tiny, t
 
     layer = engine.decoder.layers[1]
     assert engine.quant == quant
-    assert torch.equal(layer.attention.q_up.weight, stored("self_attn.q_b_proj"))
+    assert torch.equal(layer.attention.q_up.weight.to_dense(), stored("self_attn.q_b_proj"))
     assert torch.equal(layer.experts.down[11].t(), stored("mlp.experts.11.down_proj"))
 
 

@@ -102,6 +102,14 @@ def test_a_bad_request_is_refused_before_any_is_served(bad, message, tiny):
     assert not calls
 
 
+def test_rows_that_pad_a_batch_change_no_token(tiny):
+    engine = Engine(tiny("qwen3_moe"), quant=None, dtype=torch.float32, slots=3, chunk=4, **SMALL)
+    prompts = [[3, 1, 4, 1, 5], [9], [2, 6, 5], [3, 5, 8, 9, 7, 9]]
+    plain = engine.arm().generate(prompts, 6)
+    engine.row_multiple = 4
+    assert engine.arm().generate(prompts, 6) == plain
+
+
 def test_a_request_may_fill_its_slot_exactly(tiny):
     replies = Engine(tiny("llama"), slots=1, **SMALL).arm().serve([Request([1] * 10, 6)] * 2)
     assert replies[0].tokens == replies[1].tokens

@@ -5,7 +5,8 @@ import sys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusedlib.engine.scheduler import Request, Scheduler
+from fusedlib.engine.scheduler import Scheduler
+from fusedlib.evidence.workload import Request
 
 
 class Device:
