@@ -116,7 +116,12 @@ def audit(
     def speed(off: list[Entry], on: list[Entry]) -> Verdict:
         stated = {"max_concurrency": max_concurrency} if max_concurrency else {}
         runs = ([{**stated, **e.result.settings, **e.result.figures} for e in a] for a in (off, on))
-        return speed_verdict(*runs, paired=paired, primary=primary, prefix_cache=prefix_cache)
+        verdict = speed_verdict(*runs, paired=paired, primary=primary, prefix_cache=prefix_cache)
+        given = [set(entry.result.figures) for entry in (*off, *on)]
+        if partial := sorted(set.union(*given) - set.intersection(*given)):
+            reason = f"Not compared, since some runs lack them: {', '.join(partial)}."
+            return replace(verdict, reasons=[*verdict.reasons, reason])
+        return verdict
 
     comparisons: list[Comparison] = []
     parts: dict[Part, list[Entry]] = {

@@ -35,15 +35,24 @@ def read(source: Source, notes: list[str], unnamed: Name | None = None) -> list[
         raise InputError(f"a source is a path, text or a list of them, not {type(source).__name__}")
     if not isinstance(source, str | os.PathLike):
         return [result for inner in source for result in read(inner, notes, unnamed)]
-    path = Path(source).expanduser()
+    if not source or "\0" in str(source):
+        raise InputError("a source is empty, or is not a path")
+    path = Path(source)
     if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return _read(read_text(path), path, notes, unnamed, needed=True)
-    files = sorted(f for f in path.rglob("[!.]*") if f.suffix in _SUFFIXES and f.is_file())
-    files = [f for f in files if not any(p.startswith(".") for p in f.relative_to(path).parts)]
-    results = [r for f in files for r in _read(read_text(f), f, notes, unnamed, needed=False)]
+    results = [r for f in _files(path) for r in _read(read_text(f), f, notes, unnamed, False)]
     if not results:
         raise InputError(f"{path}: the folder holds no results")
     return results
+
+
+def _files(folder: Path) -> list[Path]:
+    """The files that may hold results, at any depth. Hidden ones are editors' copies."""
+    found = list(islice(folder.rglob("*"), MAX_RESULTS + 1))
+    if len(found) > MAX_RESULTS:
+        raise InputError(f"{folder}: more than the limit of {MAX_RESULTS:,} files")
+    shown = (f for f in found if not any(p.startswith(".") for p in f.relative_to(folder).parts))
+    return sorted(file for file in shown if file.suffix.lower() in _SUFFIXES and file.is_file())
 
 
 def _read(

@@ -168,12 +168,13 @@ def _settings_clash(first: Entry, second: Entry) -> bool:
 
 def _said(entries: Sequence[Entry]) -> dict[int, Arm | None]:
     """The arm that each entry's names give. A name that all of them share tells none apart."""
-    shared = set.intersection(*(set(entry.names) for entry in entries)) if entries[1:] else set()
+    shared = set.intersection(*(set(entry.names) for entry in entries))
     said: dict[int, Arm | None] = {}
     for entry in entries:
         result = entry.result
         switches = [tag for tag in result.tags if tag.partition("=")[2].isalpha()]
         names = [result.label, *switches, result.file.stem, *reversed(result.file.parts[:-1])]
         arms = (arm_of(name.rpartition("=")[2]) for name in names if name not in shared)
-        said[entry.number] = next(filter(None, arms), None) or arm_of(result.label)
+        own = result.label or (result.file.stem if len(entries) == 1 else "")
+        said[entry.number] = next(filter(None, arms), None) or arm_of(own)
     return said

@@ -24,8 +24,9 @@ _MODEL = re.compile(
 _REPEAT = re.compile(r"(?:run|round|trial|repeat|iteration|pair)\W*\d+", re.IGNORECASE)
 _CHATTER = re.compile(
     r"^(?:tip|warning|info|error|fatal|starting|skipping|burstiness|(?:in|out)put tokens)\b"
-    r"|\d\d:\d\d[:,<]|^export |gen_kwargs"
-    r"|^\W*(?:bash|text|console|shell|json|details|summary)\W*$| --\w|%\||\.\.\.$",
+    r"|\d\d:\d\d[:,<]|^export |^namespace\(|gen_kwargs"
+    r"|^\W*(?:bash|text|console|shell|json|details|summary)\W*$|%\||\.\.\.$"
+    r"|^(?!with|w/|before|after|baseline).*(?<!\S)--\w",
     re.IGNORECASE,
 )
 

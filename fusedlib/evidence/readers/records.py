@@ -102,16 +102,21 @@ class Samples:
         self.prompts: dict[int, str] = {}
 
     def add(self, record: dict[str, Any]) -> None:
-        problem = record["doc_id"]
-        if not isinstance(problem, int):
+        doc_id = _number(record["doc_id"], Name("doc_id", ""))
+        if doc_id is None or not doc_id.is_integer():
             raise InputError("doc_id is not a whole number")
+        problem = int(doc_id)
         for share in (share for share in SHARES if share in record):
             answers = self.answers.setdefault(score_name(share, _text(record, "filter")), {})
             if problem in answers:
                 raise InputError("a problem appears twice; give each run's samples as its own file")
-            if record[share] not in (0, 1):
+            right = record[share]
+            if not isinstance(right, bool) and (right := _number(right, Name(share, ""))) not in (
+                0,
+                1,
+            ):
                 raise InputError(f"{share} is neither 0 nor 1")
-            answers[problem] = bool(record[share])
+            answers[problem] = bool(right)
         _, marker, gold = _text(record, "target").rpartition("#### ")
         if marker and problem not in self.prompts:
             right = numeric_match(_text(record, "resps", 0, 0), gold)

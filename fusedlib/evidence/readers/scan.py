@@ -6,6 +6,7 @@ A printed block is a table too: its delimiter is the colon, and it has no header
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -21,7 +22,7 @@ _PREFIX = re.compile(
     r"(?: *(?:#+|>|//|[-*•] |\[[\w :.,/+-]{1,60}\] |\(\w+ pid=\d+\)|\d{4}-\d\d-\d\dT[\d:.]+Z))*"
 )
 _NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\*\*|`|[\u200b\ufeff]")
-_PLAIN = str.maketrans("\xa0\u202f\u2009\u2212│┃", "   -||")
+_PLAIN = str.maketrans("\u2212│┃", "-||")
 _RULE = re.compile(r"[\s|:+=,;\"\u2500-\u257f-]*")
 
 
@@ -99,7 +100,8 @@ def _lines(text: str) -> Iterator[tuple[int, object]]:
             end += text[end : end + 1] in ("\n", ",")
         else:
             end = text.find("\n", start) + 1 or len(text)
-            line = text[start:end].rstrip("\n ") if end - start < _WIDEST else ""
+            line = unicodedata.normalize("NFKC", text[start:end] if end - start < _WIDEST else "")
+            line = line.rstrip("\n ") if len(line) < _WIDEST else ""
             yield number, _PREFIX.sub("", _NOISE.sub("", line.translate(_PLAIN)), count=1)
         number += text.count("\n", start, end)
         start = end
@@ -145,7 +147,10 @@ def _take_header(above: list[str], delimiter: str, width: int) -> tuple[list[str
             del above[index]
         elif rows or index < len(above) - 3:  # a section's title may follow the header
             break
-    return (rows.pop(), rows[::-1]) if rows else ([], [])
+    if not rows:
+        return [], []
+    fullest = max(reversed(rows), key=lambda cells: sum(map(bool, cells[1:])))  # not group names
+    return fullest, rows[: rows.index(fullest)][::-1]
 
 
 def _ends(table: Table, delimiter: str, figure: set[str], headings: list[str]) -> bool:

@@ -17,11 +17,11 @@ from fusedlib.evidence.readers.values import Name, is_missing, is_number, metric
 Rows = dict[int, list[str]]
 
 _DERIVED = re.compile(
-    r"^(?!before|after|with|w/).*(?:diff|change|delta|Δ|%|speed.?up|\bratio|gain|improve|\bvs\b)",
+    r"^(?!before|after|with|w/).*(?:\bdiff(?:erence)?\b|\bchange|delta|Δ|%|speed.?up|\bratio|\bgain|improve|\bvs\b)",
     re.IGNORECASE,
 )
 _COUNTER = re.compile(r"(?:run|round|trial|repeat|pair|seed|date|index)(?:.number)?|#|", re.I)
-_STATISTIC = re.compile(r"mean|avg|average|median|std\w*|min|max", re.IGNORECASE)
+_STATISTIC = re.compile(r"mean|avg|average|median|std\w*|min|max|total|sum", re.IGNORECASE)
 _SCORE = Name("accuracy", "")
 
 
@@ -57,6 +57,15 @@ def _at(line: int) -> Iterator[None]:
 
 def _is_measured(cell: str) -> bool:
     return bool((name := metric(cell)) and name.key not in values.SETTINGS)
+
+
+def _is_summary(label: str) -> bool:
+    """Whether a row was computed from the others, and so is no run."""
+    return bool(_STATISTIC.fullmatch(label) or (not is_number(label) and _is_derived(label)))
+
+
+def _is_derived(title: str) -> bool:
+    return bool(_DERIVED.search(title[:200]))
 
 
 def _squared(header: list[str], rows: Rows) -> tuple[list[str], Rows]:
@@ -109,7 +118,7 @@ def _by_column(header: list[str], rows: Rows, notes: list[str]) -> Iterator[Resu
             and (name.key in values.SCORES or not re.search(r"^[^(]*[%x\xd7]", cell))
             for _, name, cell in cells
         )
-        if column != side and measured and not _DERIVED.search(title[:200]):
+        if column != side and measured and not _is_derived(title):
             label = "" if title.lower() in ("value", "result") else title
             yield from _results(Result(min(rows), label), cells)
 
@@ -122,12 +131,12 @@ def _by_row(header: list[str], rows: Rows) -> Iterator[Result]:
         if name := metric(text):
             arms.setdefault(arm, {})[column] = name
     taken = {column for names in arms.values() for column in names}
-    others = [i for i, t in enumerate(header) if i not in taken and not _DERIVED.search(t[:200])]
+    others = [i for i, t in enumerate(header) if i not in taken and not _is_derived(t)]
     keys = [
         i for i in others if i < min(taken) and not (header[i] and _COUNTER.fullmatch(header[i]))
     ]
     for line, row in rows.items():
-        if any(_DERIVED.search(row[i][:200]) or _STATISTIC.fullmatch(row[i]) for i in keys[:1]):
+        if any(_is_summary(row[i]) for i in (0, *keys)):
             continue
         shown = [i for i in others if i in keys or arm_of(row[i])]
         words = [quotable(f"{header[i]}={row[i]}").partition("=")[2] for i in shown]
@@ -145,20 +154,20 @@ def _by_row(header: list[str], rows: Rows) -> Iterator[Result]:
 def _without_arm(title: str) -> tuple[str, str]:
     """A header's metric and its arm: "TTFT (before)" gives "TTFT" and "before"."""
     words = re.findall(r"[^\s()_]+", title[:200])
-    for cut in () if metric(title) else range(1, len(words)):
-        front, back = " ".join(words[:cut]), " ".join(words[cut:])
-        for text, arm in ((front, back), (back, front)):
-            if metric(text) and arm_of(arm) and not _DERIVED.search(arm):
-                return text, arm.removeprefix("ms ")
+    for size in () if metric(title) else range(1, len(words)):
+        for text, arm in ((words[:-size], words[-size:]), (words[size:], words[:size])):
+            name, label = " ".join(text), " ".join(arm)
+            if metric(name) and arm_of(label) and not _is_derived(label):
+                return name, label
     return title, ""
 
 
 def _by_cell(header: list[str], rows: Rows, name: Name) -> Iterator[Result]:
     """A run in each cell, labelled by its own first word or else by its column."""
     for line, row in rows.items():
-        for title, cell in zip(header, row, strict=True):
+        for title, cell in () if _is_summary(row[0]) else zip(header, row, strict=True):
             label, value = (title, cell) if is_number(cell) else cell.partition(" ")[::2]
-            if is_number(value) and not (_COUNTER.fullmatch(title) or _DERIVED.search(title[:200])):
+            if is_number(value) and not (_COUNTER.fullmatch(title) or _is_derived(title)):
                 yield from _results(Result(line, label), [(line, name, value)])
 
 
@@ -178,7 +187,7 @@ def _lm_eval(header: list[str], rows: Rows) -> Iterator[Result]:
         errors = {_arm(title): text for title, text in pairs if "stderr" in title.lower()}
         for title, text in pairs:
             is_value = "value" in title.lower() or arm_of(title)
-            if not is_value or "stderr" in title.lower() or _DERIVED.search(title[:200]):
+            if not is_value or "stderr" in title.lower() or _is_derived(title):
                 continue
             arm, name = _arm(title), score_name(cell["metric"], cell.get("filter", "none"))
             result = found.setdefault((task, arm), Result(line, arm, settings={"task": task}))

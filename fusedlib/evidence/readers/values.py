@@ -48,7 +48,7 @@ _KEYS = {
 }
 _SYNONYMS = {"thpt": "throughput", "tput": "throughput", "tokens": "token", "tok": "token"}
 _SYNONYMS |= {"avg": "mean", "average": "mean", "maximum": "max", "e2e": "e2el"}
-_SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
+_SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "us": 1e-6, "\u03bcs": 1e-6}
 _RATE_UNIT = r"(?:tok|tokens?|req|requests?)/s(?:ec)?|rps"
 _LATENCY = re.compile(r"(mean|median|std|max|p\d\d?(?:\.\d{1,3})?) (ttft|tpot|itl|e2el)")
 _MISSING = re.compile(r"[-\u2013\u2014]*|n/?a|nan|none|null|not set", re.IGNORECASE)

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.audit import audit
+from fusedlib.evidence.readers.labels import arm_of
+
+
+def table(*labels, title=""):
+    cells = [str(10 * n) for n in range(1, len(labels) + 1)]
+    return f"{title}\nMetric|{'|'.join(labels)}\nOutput throughput|{'|'.join(cells)}\n\n"
+
+
+def arms(found):
+    metric = found.speed.metrics["output_throughput"]
+    return metric.off, metric.on
+
+
+def save(path, throughput, **more):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    path.write_text(json.dumps({"output_throughput": throughput, **more}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("label", "arm"),
+    [
+        ("Without Fused RMS Norm", "off"),
+        ("with fusion disabled", "off"),
+        ("before this PR", "off"),
+        ("w/o fusion", "off"),
+        ("w/ fusion", "on"),
+        ("kernel_on_run2", "on"),
+        ("Results on H100", None),
+        ("off vs on", None),
+        ("AITER", None),
+    ],
+)
+def test_words_name_an_arm_only_when_they_are_clear(label, arm):
+    assert arm_of(label) == arm
+
+
+def test_unclear_labels_are_listed_with_the_options_that_settle_them():
+    with pytest.raises(InputError, match=r"(?s)--off and --on.*1: 'Triton'.*2: 'AITER asm'"):
+        audit(table("Triton", "AITER asm"))
+
+
+@pytest.mark.parametrize("options", [{"off": "aiter"}, {"on": "Triton"}, {"off": "2", "on": 1}])
+def test_a_word_or_a_number_settles_the_arms(options):
+    assert arms(audit(table("Triton", "AITER asm"), **options)) == (20, 10)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"off": "cuda"}, "matches no result"), ({"off": "k", "on": "b"}, "both match result 2")],
+)
+def test_a_wrong_choice_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        audit(table("k a", "k b"), **options)
+
+
+def test_the_second_of_two_labels_is_the_other_arm_and_a_note_says_so():
+    found = audit(table("AITER", "baseline"))
+    assert arms(found) == (20, 10)
+    assert "'AITER' is taken as on" in found.notes[0]
+
+
+def test_different_variants_are_never_pooled_as_repeats():
+    text = table("main_warmup", "main_steady", "feat_warmup", "feat_steady")
+    with pytest.raises(InputError, match="would share the off arm"):
+        audit(text)
+    found = audit(text, off="main_steady", on="feat_steady")
+    assert arms(found) == (20, 40)
+    assert "Left out: 2" in found.notes[0]
+
+
+def test_metadata_picks_an_arm_but_two_other_servers_are_not_one_arm(tmp_path):
+    files = [save(tmp_path / f"{n}.json", n, engine=e) for n, e in enumerate("abc", 1)]
+    with pytest.raises(InputError, match="They differ in engine"):
+        audit(files, off="engine=a")
+    assert arms(audit(files, off="engine=a", on="engine=c")) == (1, 3)
+
+
+def test_tables_under_different_headings_are_different_comparisons():
+    text = table("off", "on", title="Batch 8") + table("on", "off", title="Batch 64")
+    ratios = {
+        c.title: c.verdict.metrics["output_throughput"].ratio for c in audit(text).comparisons
+    }
+    assert ratios == pytest.approx({"Batch 8": 2, "Batch 64": 0.5})
+    assert arms(audit(text, only="batch 64")) == (20, 10)
+
+
+def test_a_plain_heading_outranks_the_prose_under_it():
+    text = "Before\nrun with graphs\nOutput throughput: 1\nAfter\nno graphs\nOutput throughput: 2\n"
+    assert arms(audit(text)) == (1, 2)
+
+
+def test_a_flag_may_be_a_heading_but_a_command_is_not():
+    text = "{} --fuse\nserve old/model --port 1\nOutput throughput: {}\n"
+    assert arms(audit(text.format("with", 2) + text.format("without", 1))) == (1, 2)
+
+
+def test_two_sources_are_off_then_on_unless_their_names_say_the_reverse(tmp_path):
+    a, b = save(tmp_path / "main" / "a.json", 1), save(tmp_path / "main" / "b.json", 2)
+    assert arms(audit(b, a)) == arms(audit(off=b, on=a)) == (2, 1)
+    with pytest.raises(InputError, match="OFF comes first"):
+        audit(save(tmp_path / "on.json", 1), save(tmp_path / "off.json", 2))
+    with pytest.raises(InputError, match="cannot be told apart"):
+        audit(tmp_path / "main")
+
+
+def test_one_run_cannot_stand_in_both_arms(tmp_path):
+    with pytest.raises(InputError, match="in both arms"):
+        audit(tmp_path, save(tmp_path / "a.json", 1))
