@@ -22,8 +22,8 @@ from fusedlib.evidence.verdict import (
 
 MARGIN = 0.01
 """One point of accuracy."""
-KL_MULTIPLE = 3
-"""Logits may move this many times as far as a harmless change moves them."""
+KL_MULTIPLE = 2
+"""The most KL allowed, in controls. Independent errors add, so at 2 a fault equals the noise."""
 
 _LOWEST_USEFUL_SCORE = 0.1
 _LOWEST_KL_RATIO = 0.1  # identical logits have a KL of 0, which has no logarithm
@@ -98,8 +98,6 @@ def scores_verdict(off: Mapping[str, Score], on: Mapping[str, Score]) -> Verdict
 def logits_verdict(logits: Logits) -> Verdict:
     """Judge the on arm's KL against KL_MULTIPLE times the control's. The prompt is the unit."""
     on, control, subject = logits.on, logits.control, logits.subject
-    if not on.mean_kl or len(on.mean_kl) != len(control.mean_kl):
-        raise InputError("logits: the on arm and the control need one entry for each prompt")
     moved, harmless = fmean(on.mean_kl), fmean(control.mean_kl)
     reasons = [
         f"{subject.model}: mean KL is {moved:.2g} nats over {logits.tokens:,} tokens, against "

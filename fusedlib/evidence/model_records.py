@@ -1,6 +1,12 @@
 """What a run file holds about a whole model with a fusion off and on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from fusedlib.evidence.kernel_records import check_samples
+
+MAX_KL = 1000.0
+"""Also stands for NaN and infinite logits, which a run file cannot hold."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,13 @@ class Step:
     fused_us: float | None = None
     """Time that the on arm spends per step in their replacement."""
 
+    def __post_init__(self) -> None:
+        _check_arms(self.us)
+        check_samples(self.us)
+        sites = [us for us in (self.unfused_us, self.fused_us) if us is not None]
+        if min([self.batch, self.context, *sites]) <= 0:
+            raise ValueError("a step's batch, context and times must be above 0")
+
 
 @dataclass(frozen=True)
 class Overhead:
@@ -49,6 +62,11 @@ class Overhead:
     host_us: dict[str, list[float]]
     """Host time per step, waits for the device aside, by the number of queued requests."""
 
+    def __post_init__(self) -> None:
+        check_samples({"served": self.served_us})
+        check_samples({"replay": self.replay_us})
+        check_samples(self.host_us)
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -57,6 +75,14 @@ class Divergence:
     mean_kl: list[float]
     worst_kl: list[float]
     top1_agreement: list[float]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.mean_kl) == len(self.worst_kl) == len(self.top1_agreement):
+            raise ValueError("a divergence needs each of its figures for every prompt")
+        if not all(0 <= kl <= MAX_KL for kl in self.mean_kl + self.worst_kl):
+            raise ValueError(f"a KL must lie from 0 to {MAX_KL}")
+        if not all(0 <= share <= 1 for share in self.top1_agreement):
+            raise ValueError("top-1 agreement must lie from 0 to 1")
 
 
 @dataclass(frozen=True)
@@ -68,6 +94,10 @@ class Logits:
     on: Divergence
     control: Divergence
     control_change: str
+
+    def __post_init__(self) -> None:
+        if not len(self.on.mean_kl) == len(self.control.mean_kl) <= self.tokens:
+            raise ValueError("the on arm and the control need the same prompts, each with a token")
 
 
 @dataclass(frozen=True)
@@ -88,6 +118,14 @@ class Scores:
     off: list[Answer]
     on: list[Answer]
 
+    def __post_init__(self) -> None:
+        off, on = ([answer.problem for answer in arm] for arm in (self.off, self.on))
+        if not off or off != on or len(set(off)) < len(off):
+            raise ValueError("both arms must answer the same problems, once each")
+        filters = {frozenset(answer.correct) for answer in self.off + self.on}
+        if len(filters) > 1 or not all(filters):
+            raise ValueError("every answer must be scored by the same filters")
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -98,3 +136,16 @@ class Serving:
     settings: dict[str, float | str | None]
     runs: dict[str, list[dict[str, float]]]
     """By arm: "off", "on" and "off_again". Entry i of each arm comes from round i."""
+
+    def __post_init__(self) -> None:
+        _check_arms(self.runs)
+        throughputs = {
+            arm: [run.get("output_throughput", 0) for run in runs]
+            for arm, runs in self.runs.items()
+        }
+        check_samples(throughputs)
+
+
+def _check_arms(arms: Mapping[str, object]) -> None:
+    if not {"off", "on"} <= arms.keys():
+        raise ValueError('a comparison needs the arms "off" and "on"')

@@ -244,7 +244,7 @@ def _with_forecast(verdict: Verdict, step: Step | None) -> Verdict:
         f"(at most {percent(ceiling)}); {percent(measured)} was measured."
     ]
     if verdict.verdict == "gain" and measured > ceiling:
-        reasons.append("The gain is above that ceiling, so part of it has another cause.")
+        reasons.append("The gain is above that ceiling: part of it lies in prefill, or elsewhere.")
     if verdict.noise_floor and ceiling - 1 < verdict.noise_floor:
         reasons.append("That ceiling is below the noise floor: this run could not show the gain.")
     return replace(verdict, reasons=verdict.reasons + reasons, forecast=forecast)

@@ -17,9 +17,9 @@ GOODPUT_LIMITS = ("ttft", "tpot", "e2el")
 class Request:
     """A prompt to continue for exactly `output_len` tokens, past any end-of-sequence token."""
 
-    prompt: list[int]
+    prompt: Sequence[int]
     output_len: int
-    arrival: float
+    arrival: float = 0.0
     """Seconds after the start of the run."""
 
 

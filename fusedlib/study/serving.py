@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from fusedlib.errors import FusedlibError, InputError
@@ -25,6 +26,8 @@ ORDERS = (
 )
 """Every three rounds put each arm in each place; every six put it before each other arm as often
 as after it."""
+
+_SHIFT = 7919
 
 
 def serving_rounds(
@@ -51,7 +54,7 @@ def serving_rounds(
     requests = workload.requests(token_ids)
     arms: Mapping[str, Serve] = {"off": off, "on": on, "off_again": off_again or off}
 
-    def run(arm: str) -> dict[str, float]:
+    def run(arm: str, requests: Sequence[Request]) -> dict[str, float]:
         replies = arms[arm](requests, workload.max_concurrency)
         if len(replies) != len(requests):
             raise FusedlibError(
@@ -60,10 +63,10 @@ def serving_rounds(
         return serving_metrics(replies, workload.goodput)
 
     for arm in arms if off_again else ("off", "on"):
-        run(arm)
+        run(arm, requests)
     if seconds is not None:
         start = time.perf_counter()
-        run("off")  # the first runs compiled kernels, so they do not show how long one takes
+        run("off", requests)  # the first runs compiled kernels, so they took longer than one will
         rounds = max(rounds, 6 * int(seconds / (18 * (time.perf_counter() - start))))
 
     runs: Runs = {arm: [] for arm in arms}
@@ -71,7 +74,10 @@ def serving_rounds(
     gc.freeze()  # a full collection over torch's objects would stall one run by 100 ms or more
     try:
         for index in tqdm(range(rounds), desc="serving", unit="round", leave=False, disable=None):
-            finished = {arm: run(arm) for arm in ORDERS[index % len(ORDERS)]}
+            # Rounding sends some tokens to other experts in each arm. With the same prompts in
+            # every round that would be a bias; with new ones of the same lengths it is noise.
+            requests = workload.requests(np.roll(token_ids, (index + 1) * _SHIFT).tolist())
+            finished = {arm: run(arm, requests) for arm in ORDERS[index % len(ORDERS)]}
             runs = {arm: [*runs[arm], finished[arm]] for arm in arms}
             yield runs
     finally:

@@ -104,7 +104,7 @@ def test_random_flips_are_called_a_change_at_most_5_percent_of_the_time():
         ([0.011, 0.010, 0.012, 0.009], "equivalent"),
         ([0, 0, 0, 0], "equivalent"),
         ([0, 0, 0.008, 0], "equivalent"),
-        ([0.025, 0.040, 0.030, 0.028], "inconclusive"),
+        ([0.016, 0.028, 0.020, 0.019], "inconclusive"),
         ([0.5, 3.0, 0.2, 1.0], "regression"),
     ],
 )

@@ -48,6 +48,18 @@ def test_a_machine_that_keeps_warming_up_favours_neither_arm(speedup, word):
     assert verdict.verdict == word
 
 
+def test_arms_share_a_rounds_prompts_and_rounds_share_only_their_lengths():
+    prompts = []
+
+    def serve(requests, concurrency):
+        prompts.append(tuple(tuple(request.prompt) for request in requests))
+        return named("", [])(requests, concurrency)
+
+    *_, runs = serving_rounds(serve, serve, WORKLOAD, range(1000), rounds=2)
+    assert [len(set(part)) for part in (prompts[2:5], prompts[5:], prompts)] == [1, 1, 3]
+    assert {run["total_input_tokens"] for arm in runs.values() for run in arm} == {32}
+
+
 def test_a_time_budget_fixes_the_rounds_before_the_first(monkeypatch):
     monkeypatch.setattr(serving.time, "perf_counter", count().__next__)  # a second a run
     rounds = serving_rounds(named("", []), named("", []), WORKLOAD, range(9), seconds=40)

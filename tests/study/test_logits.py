@@ -1,0 +1,77 @@
+from itertools import count
+
+import pytest
+import torch
+import transformers
+
+from fusedlib import reference
+from fusedlib.engine import Engine, fused_ops
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.accuracy import logits_verdict
+from fusedlib.study.logits import divergence, measure_logits
+
+TINY = transformers.LlamaConfig(
+    vocab_size=128,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        return Engine("HuggingFaceTB/SmolLM2-135M-Instruct", quant=None, slots=1, context=256)
+    except Unavailable as error:
+        pytest.skip(str(error))
+
+
+def test_kl_runs_from_off_to_on_in_nats():
+    off = torch.tensor([[2, 1, 0, -1], [0.5, 0.4, 0, -2]])
+    on = torch.tensor([[2.1, 0.9, 0, -1], [0.4, 0.5, 0, -2]])
+    assert divergence(off, on) == pytest.approx((0.003577, 0.003669, 0.5), abs=1e-6)
+    assert divergence(off[:1], on[:1])[0] == pytest.approx(0.003485, abs=1e-6)
+
+
+def test_the_real_kernel_is_equivalent_on_a_real_model(pretrained):
+    logits = measure_logits(pretrained, fused_ops("rope", "triton"), prompts=4, tokens=4)
+    assert (logits.tokens, logits.subject.kernel_calls) == (16, {"rope": 4 * 30})
+    assert logits_verdict(logits).verdict == "equivalent"
+
+
+def test_the_other_rope_style_on_one_layer_of_thirty_is_caught(pretrained):
+    calls = count()
+
+    def rope(*tensors, style):
+        return reference.rope(*tensors, style="gptj" if next(calls) % 30 == 15 else style)
+
+    logits = measure_logits(pretrained, {"rope": rope}, prompts=6, tokens=6)
+    assert logits_verdict(logits).verdict == "regression"
+
+
+@pytest.mark.parametrize(
+    ("fusion", "quant"),
+    [("rope", None), ("rope", "fp8_per_token"), ("rms_norm_quant", "fp8_per_token")],
+)
+def test_the_control_moves_every_prompts_logits_a_little(fusion, quant):
+    engine = Engine(TINY, quant=quant, context=256)
+    logits = measure_logits(engine, fused_ops(fusion, "reference"), prompts=2)
+    assert all(0 < kl < 1e-2 for kl in logits.control.mean_kl)
+    assert "Kernel not exercised" in logits_verdict(logits).reasons[-1]
+
+
+def test_a_kernel_that_gives_nan_is_a_regression_that_a_run_file_can_hold():
+    def rope(positions, q, k, table, *, style):
+        return q * torch.nan, k
+
+    logits = measure_logits(Engine(TINY, quant=None, context=64), {"rope": rope}, prompts=3)
+    assert logits.on.mean_kl == [1000] * 3
+    assert logits_verdict(logits).verdict == "regression"
+
+
+@pytest.mark.parametrize("wrong", [{"prompts": 0}, {"tokens": 0}])
+def test_a_wrong_count_is_named(wrong):
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        measure_logits(None, {}, **{"prompts": 1, **wrong})
