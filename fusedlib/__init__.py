@@ -25,7 +25,7 @@ _HOMES = {
     "FUSIONS": "fusions",
     "measure": "study.measure",
     "load_run": "evidence.run",
-    "audit": "evidence.audit",
+    "audit": "report.audit",
     "FusedlibError": "errors",
     "InputError": "errors",
     "Unavailable": "errors",

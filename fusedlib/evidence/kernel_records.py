@@ -38,6 +38,12 @@ class Timing:
     missing: dict[str, str] = field(default_factory=dict)
     """Why each arm that is absent from `us` was not timed."""
 
+    def __post_init__(self) -> None:
+        if self.tokens < 1 or self.bytes < 1:
+            raise ValueError("a timing needs at least one token and one byte")
+        # Between GEMMs a sample is a difference, which noise can push below zero.
+        check_samples(self.us, positive=self.mode == "alone")
+
 
 @dataclass(frozen=True)
 class HostCost:
@@ -50,6 +56,9 @@ class HostCost:
     case: str
     us: dict[str, list[float]]
 
+    def __post_init__(self) -> None:
+        check_samples(self.us)
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -59,3 +68,15 @@ class Bench:
     """Copy bandwidth, counting bytes read and bytes written."""
     timings: list[Timing]
     host: HostCost | None = None
+
+    def __post_init__(self) -> None:
+        if self.copy_bytes_per_us <= 0:
+            raise ValueError("the copy bandwidth must be positive")
+
+
+def check_samples(us: dict[str, list[float]], positive: bool = True) -> None:
+    """Raise ValueError, which a reader reports with the file's name, unless the rounds pair up."""
+    if len(lengths := {len(samples) for samples in us.values()}) != 1 or 0 in lengths:
+        raise ValueError("every arm needs the same number of samples, and at least one")
+    if positive and min(map(min, us.values())) <= 0:
+        raise ValueError("a time must be positive")

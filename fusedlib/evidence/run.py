@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from fusedlib.errors import InputError
 from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import Bench, Check
-from fusedlib.evidence.model_records import Logits, Scores, Serving, Step
+from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
 from fusedlib.paths import RECORDED_RUNS
 
 FORMAT = 1
@@ -28,6 +29,9 @@ class Environment:
     """ISO 8601, in UTC."""
     seed: int
 
+    def __post_init__(self) -> None:
+        datetime.fromisoformat(self.created)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -44,9 +48,16 @@ class Run:
     logits: list[Logits] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     serving: list[Serving] = field(default_factory=list)
+    overhead: list[Overhead] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each part that was asked for is missing."""
     format: int = FORMAT
+
+    @property
+    def measured(self) -> bool:
+        """Whether any part holds a result."""
+        model = (self.steps, self.logits, self.scores, self.serving, self.overhead)
+        return any((self.checks, self.bench, *model))
 
     @property
     def stale(self) -> bool:

@@ -1,5 +1,6 @@
 """Launching a kernel at a fraction of the host cost of Triton's own dispatch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,12 @@ def bucket(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
+def aligned(a: Tensor, b: Tensor | None) -> bool:
+    return not (a.data_ptr() | (0 if b is None else b.data_ptr())) & 15
+
+
 _compiled: dict[tuple[Any, ...], Any] = {}
+_watchers: list[list[Callable[[], Any]]] = []
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
@@ -69,12 +75,26 @@ def launch(
         return
 
     options = {"num_warps": plan.warps} | ({"launch_pdl": True} if plan.pdl else {})
-    compiled = kernel[(programs,)](*map(_as_bytes, tensors), *strides, *values, plan, **options)
+    arguments = (*map(_as_bytes, tensors), *strides, *values, plan)
+    compiled = kernel[(programs,)](*arguments, **options)
+    for watcher in _watchers:
+        watcher.append(lambda: kernel[(programs,)](*arguments, **options))
     # AMD's compiler also specialises on the size of each tensor's storage.
     if plan.ptx and device >= 0 and not INTERPRETED:
         if len(_compiled) > 4096:  # callers can vary strides without end
             _compiled.clear()
         _compiled[key] = compiled
+
+
+def bare_launches(call: Callable[[], Any]) -> list[Callable[[], Any]]:
+    """Run `call`, and return each launch that it made as a plain Triton launch."""
+    _compiled.clear()
+    _watchers.append(launches := [])
+    try:
+        call()
+    finally:
+        _watchers.pop()
+    return launches
 
 
 def _as_bytes(tensor: Tensor | None) -> Tensor | None:

@@ -59,8 +59,8 @@ def tile_start(part: tl.tensor, TILE: tl.constexpr, P: tl.constexpr) -> tl.tenso
 
 
 @block
-def load_tiles(ptr: tl.tensor, part: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> tuple:
-    tiles: tuple = ()
+def load_tiles(ptr: tl.tensor, part: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    tiles: tl.tuple = ()
     for i in tl.static_range(COUNT):
         columns = tile_start(part, i, P) + tl.arange(0, P.block)
         if P.width % P.block:
@@ -93,21 +93,22 @@ def norm_row(
     Rounding is monotonic, so amax follows from max |h * w|, which is reduced with the squares.
     """
     T: tl.constexpr = x_ptr.dtype.element_ty
-    OWN: tl.constexpr = P.tiles // P.parts
-    WEIGHED: tl.constexpr = P.tiles if P.per_token else OWN
+    TILES: tl.constexpr = P.tiles
+    OWN: tl.constexpr = TILES // P.parts
+    WEIGHED: tl.constexpr = TILES if P.per_token else OWN
     row = token * P.width
 
     # Every load is issued before the first use, so that they all wait on memory together.
-    xs = load_tiles(x_ptr, part, P.tiles, P)
+    xs = load_tiles(x_ptr, part, TILES, P)
     if residual_ptr is not None:
-        residuals = load_tiles(residual_ptr, part, P.tiles, P)
+        residuals = load_tiles(residual_ptr, part, TILES, P)
     weights = load_tiles(weight_ptr, part, WEIGHED, P)
     if limit_ptr is not None:
         limit = tl.load(limit_ptr)
 
-    products: tuple = ()
-    group_peaks: tuple = ()
-    for i in tl.static_range(P.tiles):
+    products: tl.tuple = ()
+    group_peaks: tl.tuple = ()
+    for i in tl.static_range(TILES):
         stored = xs[i]
         if residual_ptr is not None:
             stored = add(stored, residuals[i])

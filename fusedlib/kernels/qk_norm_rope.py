@@ -7,16 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.launch import aligned, bucket, launch
 from fusedlib.kernels.rotary_blocks import (
     load_angles,
     load_pairs,
     my_heads,
+    prefetch_angles,
     rotary_plan,
     rotate,
     store_pairs,
 )
-from fusedlib.kernels.target import prefetch, prefetch_span, wait
+from fusedlib.kernels.target import choose, prefetch_span, wait
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -38,13 +39,14 @@ def qk_norm_rope_kernel(
     """P.rows heads per program, in float32 from load to store. In place, v is never touched."""
     token, head, live = my_heads(tokens, P)
     source = qkv_ptr + token * token_stride + head * P.channels
-    weight_ptr = tl.where(head < P.q_heads, q_weight_ptr, k_weight_ptr)
+    weight_ptr = choose(head < P.q_heads, q_weight_ptr, k_weight_ptr, P)
 
-    prefetch(positions_ptr + token * position_stride, P)
+    position_ptr = positions_ptr + token * position_stride
     prefetch_span(source, P.channels, P)
     prefetch_span(weight_ptr, P.channels, P)
+    prefetch_angles(table_ptr, position_ptr, table_stride, table_rows, P)
     wait(P)
-    position = tl.load(positions_ptr + token * position_stride).to(tl.int64)
+    position = tl.load(position_ptr).to(tl.int64)
     a, b = load_pairs(source, P)
     weight_a, weight_b = load_pairs(weight_ptr, P)
     cos, sin = load_angles(table_ptr, position, table_stride, table_rows, P)
@@ -79,7 +81,8 @@ def qk_norm_rope(
     table_rows, rotary_dim = table.shape
     out = None if in_place else torch.empty_like(qkv, memory_format=torch.contiguous_format)
     counts = (num_q_heads, num_kv_heads, 0 if in_place else num_kv_heads)
-    p = plan(qkv.device, bucket(tokens), counts, q_weight.shape[0], rotary_dim, style)
+    sizes = (bucket(tokens), counts, q_weight.shape[0], rotary_dim)
+    p = plan(qkv.device, *sizes, style, aligned(q_weight, k_weight))
     launch(
         qk_norm_rope_kernel,
         -(-tokens * p.heads // p.rows),

@@ -146,7 +146,7 @@ def pad_shuffled(
     first = (tokens // 32 + band).to(tl.int64) * 32
     entries = tl.arange(0, 256)
     past = first + (entries >> 2) % 16 + (entries & 1) * 16 >= tokens
-    for tile in tl.static_range(P.shuffled_columns // 8):
+    for tile in tl.static_range(tl.constexpr(P.shuffled_columns // 8)):
         tl.store(scales_ptr + first * P.shuffled_columns + tile * 256 + entries, 127, past)
 
 

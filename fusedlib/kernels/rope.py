@@ -7,16 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.launch import aligned, bucket, launch
 from fusedlib.kernels.rotary_blocks import (
     load_angles,
     load_pairs,
     my_heads,
+    prefetch_angles,
     rotary_plan,
     rotate,
     store_pairs,
 )
-from fusedlib.kernels.target import prefetch, prefetch_span, wait
+from fusedlib.kernels.target import choose, prefetch_span, wait
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -42,26 +43,27 @@ def rope_kernel(
     """P.rows heads per program. In place, channels past the rotary ones are never touched."""
     token, head, live = my_heads(tokens, P)
     is_q, k_head = head < P.q_heads, head - P.q_heads
-    source = q_ptr + token * q_token_stride + head.to(tl.int64) * q_head_stride
+    source, read = q_ptr, token * q_token_stride + head.to(tl.int64) * q_head_stride
+    result, write = q_out_ptr, (token * P.q_heads + head) * P.channels
     if k_ptr is not None:
-        k_source = k_ptr + token * k_token_stride + k_head.to(tl.int64) * k_head_stride
-        source = tl.where(is_q, source, k_source)
-    result = source
-    if q_out_ptr is not None:
-        result = q_out_ptr + (token * P.q_heads + head) * P.channels
-        if k_ptr is not None:
-            result = tl.where(is_q, result, k_out_ptr + (token * P.k_heads + k_head) * P.channels)
+        source = choose(is_q, q_ptr, k_ptr, P)
+        read = tl.where(is_q, read, token * k_token_stride + k_head.to(tl.int64) * k_head_stride)
+    if k_out_ptr is not None:
+        result = choose(is_q, q_out_ptr, k_out_ptr, P)
+        write = tl.where(is_q, write, (token * P.k_heads + k_head) * P.channels)
+    source += read
 
-    prefetch(positions_ptr + token * position_stride, P)
+    position_ptr = positions_ptr + token * position_stride
     prefetch_span(source, P.channels, P)
+    prefetch_angles(table_ptr, position_ptr, table_stride, table_rows, P)
     wait(P)
-    position = tl.load(positions_ptr + token * position_stride).to(tl.int64)
+    position = tl.load(position_ptr).to(tl.int64)
     if offsets_ptr is not None:
         position += tl.load(offsets_ptr + token * offset_stride)
     a, b = load_pairs(source, P)
     cos, sin = load_angles(table_ptr, position, table_stride, table_rows, P)
     a, b = rotate(a, b, cos, sin, P)
-    store_pairs(result, a, b, live, P)
+    store_pairs(source if q_out_ptr is None else result + write, a, b, live, P)
 
 
 plan = cache(rotary_plan)
@@ -85,7 +87,7 @@ def rope(
         k_out = None if k is None else torch.empty_like(k, memory_format=torch.contiguous_format)
     counts = (q_heads, 0 if k is None else k.shape[1], 0)
     channels = rotary_dim if in_place else head_dim
-    p = plan(q.device, bucket(tokens), counts, channels, rotary_dim, style)
+    p = plan(q.device, bucket(tokens), counts, channels, rotary_dim, style, aligned(q, k))
     launch(
         rope_kernel,
         -(-tokens * p.heads // p.rows),

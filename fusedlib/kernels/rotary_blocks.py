@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusedlib.kernels.launch import TUNE, Plan, schedule
-from fusedlib.kernels.target import block, narrow
+from fusedlib.kernels.target import block, narrow, peek, prefetch, prefetch_span
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,8 @@ class RotaryPlan(Plan):
     rows: int
     """Heads per program. They run on from one token to the next, so no head count wastes lanes."""
     pairs: int
+    guess: bool
+    aligned: bool
 
 
 def rotary_plan(
@@ -33,6 +35,7 @@ def rotary_plan(
     channels: int,
     rotary_dim: int,
     style: str,
+    aligned: bool,
 ) -> RotaryPlan:
     """The launch rule, for `counts` heads of q, k and v a token."""
     pairs = triton.next_power_of_2(channels // 2)
@@ -49,11 +52,13 @@ def rotary_plan(
         neox=style == "neox",
         rows=max(warps * 32 * per_thread // pairs, 1),
         pairs=pairs,
+        aligned=aligned,
+        guess=TUNE.get("guess", True),
     )
 
 
 @block
-def my_heads(tokens: tl.tensor, P: tl.constexpr) -> tuple:
+def my_heads(tokens: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """This program's tokens and heads as columns, and which of its rows exist."""
     rows = tl.program_id(0) * P.rows + tl.arange(0, P.rows)[:, None]
     # Spare rows point at the last token, so that only stores need a mask for them.
@@ -62,7 +67,7 @@ def my_heads(tokens: tl.tensor, P: tl.constexpr) -> tuple:
 
 
 @block
-def neox_channels(P: tl.constexpr) -> tuple:
+def neox_channels(P: tl.constexpr) -> tl.tuple:
     """Pair i is channels i and i + half. The rest of the head is paired up the same way."""
     pair = tl.arange(0, P.pairs)[None, :]
     if P.channels == 2 * P.half:
@@ -74,7 +79,7 @@ def neox_channels(P: tl.constexpr) -> tuple:
 
 
 @block
-def load_pairs(head_ptr: tl.tensor, P: tl.constexpr) -> tuple:
+def load_pairs(head_ptr: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """Both members of each pair as float32 [rows, pairs], from a column of head pointers."""
     if P.neox:
         first, second, real = neox_channels(P)
@@ -103,13 +108,29 @@ def store_pairs(
 
 
 @block
+def prefetch_angles(
+    table_ptr: tl.tensor,
+    position_ptr: tl.tensor,
+    table_stride: tl.tensor,
+    table_rows: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """Prefetch the table row that each token will probably need. A stale guess only costs time."""
+    if P.prefetch and P.guess:
+        guess = tl.minimum(tl.maximum(peek(position_ptr), 0), table_rows - 1)
+        prefetch_span(table_ptr + guess.to(tl.int64) * table_stride, 2 * P.half, P)
+    else:
+        prefetch(position_ptr, P)
+
+
+@block
 def load_angles(
     table_ptr: tl.tensor,
     position: tl.tensor,
     table_stride: tl.tensor,
     table_rows: tl.tensor,
     P: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """cos and sin at the full tile shape. A position outside the table reads nothing: it is NaN."""
     pair = tl.arange(0, P.pairs)[None, :]
     found = (position >= 0) & (position < table_rows) & (pair < P.half)
@@ -120,7 +141,7 @@ def load_angles(
 
 
 @block
-def rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, P: tl.constexpr) -> tuple:
+def rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, P: tl.constexpr) -> tl.tuple:
     turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
     if P.channels > 2 * P.half:
         turns = tl.arange(0, P.pairs)[None, :] < P.half

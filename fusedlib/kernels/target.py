@@ -66,6 +66,17 @@ def prefetch_span(pointer: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> N
 
 
 @block
+def peek(pointers: tl.tensor) -> tl.tensor:
+    """The low word of an index that may still be being written. It may only steer a prefetch.
+
+    The read bypasses L1, so it leaves no stale line for the real load after `wait` to hit.
+    """
+    return tl.inline_asm_elementwise(
+        "ld.volatile.global.b32 $0, [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )
+
+
+@block
 def wait(P: tl.constexpr) -> None:
     """Wait until the previous kernel's writes are visible. No load or store may come before."""
     if P.pdl == 1:
@@ -96,6 +107,18 @@ def scatter(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, P: tl.const
         )
     else:
         tl.store(pointers, values, mask)
+
+
+@block
+def choose(column: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """`tl.where` for two tensors' bases, which AMD's compiler can select only as numbers.
+
+    That forgets their alignment, so the launcher must say whether both lie on 16 bytes.
+    """
+    chosen = tl.where(column, a_ptr.to(tl.int64), b_ptr.to(tl.int64)).to(a_ptr.dtype)
+    if P.aligned:
+        chosen = tl.multiple_of(chosen, (16, 16))
+    return chosen
 
 
 @block
@@ -137,7 +160,7 @@ def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @block
-def _add_and_larger(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple:
+def _add_and_larger(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
     return a + c, larger(b, d)
 
 
@@ -148,7 +171,7 @@ def peak(sizes: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @block
-def sum_and_peak(terms: tl.tensor, sizes: tl.tensor) -> tuple:
+def sum_and_peak(terms: tl.tensor, sizes: tl.tensor) -> tl.tuple:
     """Two reductions behind one set of barriers. The interpreter is slow at custom ones."""
     if INTERPRETED:
         total, largest = tl.sum(terms, 0), peak(sizes, 0)

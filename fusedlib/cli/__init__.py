@@ -1,0 +1,35 @@
+"""The command line. Commands import what they need when they run, so that it starts fast."""
+
+import sys
+
+import typer
+
+from fusedlib.cli import audit, measure, report
+from fusedlib.errors import FusedlibError
+
+app = typer.Typer(
+    help="Is this fused kernel right, how fast is it, and does a served model gain from it?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    measure.check,
+    measure.measure,
+    report.report,
+    report.summary,
+    report.compare,
+    audit.audit,
+    report.lab,
+    measure.doctor,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fusedlib")
+    except FusedlibError as error:
+        typer.echo(f"fusedlib: {error}", err=True)
+        sys.exit(2)

@@ -1,0 +1,74 @@
+"""MLA's query and key-value latent norms, straight from slices of one projection."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusedlib import ops, peers, reference
+from fusedlib.fusions import judges
+from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
+
+
+def make_inputs(
+    tokens: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    q_width: int = 1536,
+    kv_width: int = 512,
+    kv_eps: float = 1e-6,
+    **options: Any,
+) -> Inputs:
+    if options["quant"] == "mxfp4":
+        q_width += -q_width % 32
+    projection = torch.randn(tokens, q_width + kv_width + 64, dtype=dtype, device=device)
+    return {
+        "q": projection[:, :q_width],
+        "kv": projection[:, q_width:-64],
+        "q_weight": norm_weight(q_width, dtype, device),
+        "kv_weight": norm_weight(kv_width, dtype, device),
+        "eps": 1e-6,
+        "kv_eps": kv_eps,
+        **options,
+    }
+
+
+def least_bytes(**inputs: Any) -> int:
+    q, kv = reference.mla_norm_quant(**inputs)
+    read = [inputs[name] for name in ("q", "kv", "q_weight", "kv_weight")]
+    return nbytes(*read, q.values, q.scales, q.normed, kv)
+
+
+def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
+    q, kv = reference.mla_norm_quant(**inputs | {"keep_normed": True}, precision=torch.float64)
+    yield from judges.quantized(result[0], q, inputs, "q.")
+    yield judges.close("kv", result[1], kv, judges.ROUNDINGS)
+
+
+def _case(quant: str, note: str = "", **params: Any) -> Case:
+    return Case("DeepSeek-R1", {"quant": quant, **params}, f"{quant} {note}".strip())
+
+
+FUSION = Fusion(
+    name="mla_norm_quant",
+    title="MLA norm + quant",
+    op=ops.mla_norm_quant,
+    reference=reference.mla_norm_quant,
+    make_inputs=make_inputs,
+    cases=[_case("fp8_per_group", scale_layout="column"), _case("mxfp4")],
+    variants=[
+        _case("mxfp4", "shuffled", scale_layout="shuffled"),
+        _case("fp8_per_token", "two epsilons", kv_eps=1e-4, keep_normed=True),
+    ],
+    activations=["q", "kv"],
+    weights=["q_weight", "kv_weight"],
+    odd_sizes={"q_width": 769, "kv_width": 99},
+    least_bytes=least_bytes,
+    judge=judge,
+    peers=partial(peers.adapters, "mla_norm_quant"),
+    speed_model="DeepSeek-R1",
+    accuracy_model="tiny-DeepSeek-V3",
+    workload="mla_norm_quant",
+)
