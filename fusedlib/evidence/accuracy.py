@@ -121,11 +121,9 @@ def logits_verdict(logits: Logits) -> Verdict:
         within = ratio.inner and ratio.inner[1] < KL_MULTIPLE and moved < KL_MULTIPLE * harmless
         word = "regression" if low > KL_MULTIPLE else "equivalent" if within else word
     found: dict[Word, Finding] = {"regression": "harm", "equivalent": "equivalent"}
-    finding = found.get(word, "unresolved")
+    times = (ratio.value, ratio.interval) if ratio else (None, None)
     metrics = {
-        "mean_kl": Metric(
-            harmless, moved, ratio and ratio.value, ratio and ratio.interval, finding=finding
-        ),
+        "mean_kl": Metric(harmless, moved, *times, finding=found.get(word, "unresolved")),
         "worst_kl": Metric(max(control.worst_kl), max(on.worst_kl)),
         "top1_agreement": Metric(fmean(control.top1_agreement), fmean(on.top1_agreement)),
     }

@@ -30,6 +30,7 @@ _LATENCY = re.compile(r"(mean|median|p\d{1,2}(\.\d{1,3})?)_(ttft|tpot|itl|e2el)_
 _WORK = ("completed", "duration", "total_input_tokens", "total_output_tokens")
 _UNGUARDED = ("total_token_throughput", "request_throughput")  # at equal work, output's twins
 _HOW = "off and on back to back in alternating order, with --ignore-eos and no prefix cache"
+_START_OVER = f"Run 6 pairs on one workload and seed, {_HOW}."
 
 
 def speed_verdict(
@@ -60,7 +61,7 @@ def speed_verdict(
         raise InputError(f"primary: {primary!r} is not among {', '.join(ratios) or 'no metrics'}")
     if not ratios:
         reasons = [*faults, "The arms have no throughput or latency in common."]
-        return Verdict("not comparable", reasons, {}, f"Run 6 pairs, {_HOW}.")
+        return Verdict("not comparable", reasons, {}, _START_OVER)
     primary = primary or _choose_primary(off, list(ratios))
     metrics = _metrics(off, on, ratios, primary)
     control = _ratio(off, off_again, primary, paired) if off_again else None
@@ -68,8 +69,7 @@ def speed_verdict(
 
     faults += comparability.unequal_work(off, on, ratios.get(_RATES[0], ratios[primary]).value - 1)
     if faults:
-        settle = f"Run 6 pairs on one workload and seed, {_HOW}."
-        return Verdict("not comparable", faults + reasons, metrics, settle, primary)
+        return Verdict("not comparable", faults + reasons, metrics, _START_OVER, primary)
 
     floor = None
     if control and control.interval:
@@ -119,7 +119,7 @@ def _one_arm(off: Sequence[Result], on: Sequence[Result], faults: list[str]) -> 
     means = {key: fmean(got) for key in (*_judged(runs), *_WORK) if (got := figures(runs, key))}
     metrics = {key: Metric(v, None) if off else Metric(None, v) for key, v in means.items()}
     reasons = ["Only one arm was run.", *faults, *_unstreamed(runs)]
-    return Verdict("no baseline", reasons, metrics, f"Run 6 pairs, {_HOW}.")
+    return Verdict("no baseline", reasons, metrics, _START_OVER)
 
 
 def _ratio(off: Sequence[Result], on: Sequence[Result], key: str, paired: bool) -> Estimate | None:
@@ -162,11 +162,11 @@ def _metrics(
     for key in (primary, *ratios, *_WORK):
         if (before := figures(off, key)) and (after := figures(on, key)):
             old, new = fmean(before), fmean(after)
-            ratio = ratios.get(key) or (Estimate(new / old) if old else None)
             finding, p = found.get(key, ("", None))
-            metrics[key] = Metric(
-                old, new, ratio and ratio.value, ratio and ratio.interval, p, finding
-            )
+            if ratio := ratios.get(key):
+                metrics[key] = Metric(old, new, ratio.value, ratio.interval, p, finding)
+            else:
+                metrics[key] = Metric(old, new, new / old if old else None)
     return metrics
 
 

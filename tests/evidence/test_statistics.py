@@ -87,3 +87,8 @@ def test_pairs_needed_reach_80_percent_power(effect, pairs):
 def test_amdahl_bounds_the_gain():
     assert statistics.amdahl(0.04, 2.5) == approx(1.02459, abs=1e-5)
     assert statistics.amdahl(0.04, math.inf) == approx(1.04167, abs=1e-5)
+
+
+def test_two_pairs_in_swapped_order_resolve_almost_nothing():
+    ratio = statistics.paired_ratio([180.5, 176.1], [177.2, 183.3])
+    assert (ratio.value, *ratio.interval) == approx((0.989, 0.68, 1.43), abs=5e-3)
