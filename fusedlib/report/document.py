@@ -61,13 +61,14 @@ class Bullets:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns whose cells all start like numbers are aligned to the right."""
+    """Columns whose cells are all short and start like numbers are aligned to the right."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Line]]
 
     def is_numeric(self, column: int) -> bool:
-        return all(plain(row[column])[:1] in "0123456789+-\u2212\u2013" for row in self.rows)
+        cells = [plain(row[column]) for row in self.rows]
+        return all(cell[:1] in "0123456789+-±\N{EN DASH}" and len(cell) < 30 for cell in cells)
 
 
 @dataclass(frozen=True)

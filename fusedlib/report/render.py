@@ -3,6 +3,7 @@
 import html
 import io
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -59,9 +60,15 @@ class Document:
 
     def print(self, console: rich.console.Console | None = None) -> None:
         """Write to the terminal, in colour where it has any."""
-        console = console or rich.console.Console()
+        console = console or rich.console.Console(width=None if sys.stdout.isatty() else 160)
         for block in self.blocks:
             console.print(rich.console.Group(*_terminal(block), ""))
+
+    def print_as(self, markdown: bool) -> None:
+        if markdown:
+            print(self.markdown(), end="")
+        else:
+            self.print()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/html": self.html(), "text/plain": "<a fusedlib document>"}
@@ -94,11 +101,12 @@ def _html(block: Block) -> str:
 
 
 def _html_table(table: Table) -> str:
-    sides = ["right" if table.is_numeric(i) else "left" for i in range(len(table.columns))]
+    left = ' style="text-align:left"'  # JupyterLab and our pages align cells right by default
+    sides = ["" if table.is_numeric(i) else left for i in range(len(table.columns))]
 
     def row(tag: str, cells: Iterable[Line]) -> str:
         inner = "".join(
-            f'<{tag} style="text-align:{side}">{_html_line(cell)}</{tag}>'
+            f"<{tag}{side}>{_html_line(cell)}</{tag}>"
             for side, cell in zip(sides, cells, strict=True)
         )
         return f"<tr>{inner}</tr>\n"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate
-from fusedlib.report.document import Block, Caption, Line, Mark
+from fusedlib.report.document import Caption, Line, Mark
 
 NONE = "\N{EN DASH}"
 MODES = {"alone": "alone", "between_gemms": "between GEMMs"}
@@ -48,14 +48,15 @@ def count(amount: int, noun: str) -> str:
 
 def origin(run: Run, live: Run | None) -> Line:
     """Live or recorded, where, and whether the kernel has changed since."""
-    place = run.environment.device + " in Triton's interpreter" * run.environment.interpreted
-    words = f"{'live' if run is live else 'recorded'} on {place}"
+    made = run.environment
+    place = "on the CPU, in Triton's interpreter" if made.interpreted else f"on {made.device}"
+    words = f"{'live' if run is live else 'recorded'} {place}"
     return (f"{words}, ", Mark("stale", "bad")) if run.stale else words
 
 
-def provenance(runs: Iterable[Run], live: Run | None) -> list[Block]:
+def provenance(runs: Iterable[Run], live: Run | None) -> list[Caption]:
     """One caption for each distinct run: device, date, versions and command."""
-    captions: list[Block] = []
+    captions = []
     for run in {id(run): run for run in runs}.values():
         made = run.environment
         when = "Measured live" if run is live else f"Recorded {made.created[:10]}"

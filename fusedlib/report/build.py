@@ -1,0 +1,93 @@
+"""Running the notebooks under papermill, and writing their pages."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import papermill
+from nbformat import NotebookNode
+from traitlets.config import Config
+
+from fusedlib.errors import FusedlibError, InputError
+from fusedlib.evidence.files import write_text
+from fusedlib.evidence.run import load_runs
+from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
+from fusedlib.report.page import OVERVIEW, file_name, page
+from fusedlib.report.style import in_reading_order
+
+EVERY_PART = ["check", "bench", "step", "logits", "gsm8k", "serving"]
+KERNEL = Config({"KernelManager": {"transport_encryption": "auto"}})
+
+
+def build_report(
+    out: Path,
+    runs: Sequence[Path] = (),
+    only: Sequence[str] = (),
+    parameters: Mapping[str, Any] | None = None,
+    notebooks: Path = NOTEBOOKS,
+) -> Path:
+    """Write a page per notebook into `out`, and return the index's path.
+
+    With no `runs`, the studies measure all that this machine can and save it under `out`/runs.
+    No page is replaced until every notebook has run.
+    """
+    parameters = parameters or {}
+    found = {path.stem: path for path in notebooks.glob("*.ipynb")}
+    _refuse_unknown("study", only, in_reading_order(found))
+    chosen = [name for name in in_reading_order(found) if not only or name in (*only, OVERVIEW)]
+    declared = {name: list(papermill.inspect_notebook(str(found[name]))) for name in chosen}
+    _refuse_unknown("parameter", list(parameters), sorted(set().union(*declared.values())))
+    if runs:
+        load_runs(runs)
+    _check_writable(out)
+
+    fresh = out.resolve() / "runs" / datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
+    executed = {}
+    # The overview goes last, so that it sees what the studies measured.
+    for index, name in enumerate(sorted(chosen, key=lambda n: n == OVERVIEW), 1):
+        sources = [path.resolve() for path in runs]
+        if not runs and fresh.exists():
+            sources = [RECORDED_RUNS, fresh]
+        offered = {
+            "run": list(map(str, sources)) or None,
+            "live": ["check"] if runs else EVERY_PART,
+            "quick": False,
+            "save": str(fresh / f"{name}.json"),
+            **parameters,
+        }
+        given = {key: value for key, value in offered.items() if key in declared[name]}
+        executed[name] = _execute(found[name], given, f"{index}/{len(chosen)} {name}")
+
+    pages = [n for n in in_reading_order(found) if n in chosen or (out / file_name(n)).exists()]
+    for name, text in [(name, page(name, executed[name], pages)) for name in chosen]:
+        write_text(out / file_name(name), text)
+    return out / file_name(OVERVIEW)
+
+
+def _refuse_unknown(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"no {kind} is named {name!r}; choose from {', '.join(known)}")
+
+
+def _check_writable(out: Path) -> None:
+    """Fail now rather than after minutes of work."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written: {error.strerror}") from None
+
+
+def _execute(path: Path, parameters: dict[str, Any], title: str) -> NotebookNode:
+    try:
+        return papermill.execute_notebook(
+            str(path), None, parameters, progress_bar={"desc": title, "unit": "cell"}, config=KERNEL
+        )
+    except papermill.PapermillExecutionError as error:
+        raise FusedlibError(
+            f"{path.name} stopped in cell {error.exec_count}, and no page was changed: "
+            f"{error.ename}: {error.evalue}"
+        ) from None

@@ -1,0 +1,168 @@
+"""The report's plotly figures. Each keeps to one column, so that it also fits a phone."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from fusedlib.evidence import timings
+from fusedlib.evidence.kernel_records import OURS
+from fusedlib.evidence.summary import Kernels, ModelStudy
+from fusedlib.evidence.timings import Point
+from fusedlib.report.models import speed_rows
+from fusedlib.report.speed import by_case
+from fusedlib.report.style import NEUTRAL, in_reading_order, label, layout, look
+
+_LOSS_MARKER = {"symbol": "x", "size": 10, "color": "#000000"}
+
+
+def times(found: Sequence[Point]) -> go.Figure:
+    """Microseconds against tokens: a line per library, the byte floor dashed, a menu of cases."""
+    cases = by_case(sorted(found, key=lambda point: point.timing.tokens))
+    traces = [(case, trace) for case, members in cases for trace in _case_traces(members)]
+    first = [trace.update(visible=case == cases[0][0]) for case, trace in traces]
+    figure = go.Figure(first, layout(470))
+    buttons = [
+        {"label": label(name), "args": [{"visible": [case == name for case, _ in traces]}]}
+        for name, _ in cases
+    ]
+    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
+    below = {"yref": "container", "y": 0}
+    figure.update_layout(updatemenus=[menu], legend=below, hovermode="x unified")
+    figure.update_xaxes(_token_axis(found), title="tokens")
+    # The floor of a few tokens lies decades below any launch, and would flatten the lines.
+    timed = [time.value for point in found for time in point.us.values() if time.value > 0]
+    limits = {"clipmin": min(timed, default=1) / 3}
+    figure.update_yaxes(type="log", title="µs per call", dtick="D2", autorangeoptions=limits)
+    return figure.update_yaxes(minorloglabels="complete")
+
+
+def overview(benches: Sequence[Kernels]) -> go.Figure:
+    """A panel per fusion: our time and the byte floor, as shares of the fastest peer's time."""
+    titles = [label(kernels.run.fusion) for kernels in benches]
+    figure = make_subplots(
+        len(benches),
+        1,
+        figure=go.Figure(layout=layout(120 + 170 * len(benches))),
+        shared_xaxes=True,
+        subplot_titles=titles,
+        vertical_spacing=0.3 / len(titles),
+    )
+    named: set[str] = set()
+    for row, kernels in enumerate(benches, 1):
+        for trace in _relative_traces(kernels.points):
+            trace.update(legendgroup=trace.name, showlegend=trace.name not in named)
+            figure.add_trace(trace, row, 1)
+            named.add(trace.name)
+    figure.update_layout(legend_y=1 + 0.17 / len(benches))
+    figure.update_annotations(x=0, xanchor="left", font_size=14)
+    figure.update_xaxes(_token_axis([p for kernels in benches for p in kernels.points]))
+    figure.update_xaxes(showticklabels=True).update_xaxes(title="tokens", row=len(benches))
+    return figure.update_yaxes(rangemode="tozero", tickformat=".0%", title="relative time")
+
+
+def gains(studies: Sequence[ModelStudy]) -> go.Figure | None:
+    """Each model's gain in speed with its 95% interval, over the off-against-off noise floor."""
+    rows = [row for row in speed_rows(studies) if row[2].primary]
+    if not rows:
+        return None
+    figure = go.Figure(layout=layout(130 + 52 * len(rows)))
+    for index, (study, what, verdict) in enumerate(rows):
+        metric = verdict.metrics[str(verdict.primary)]
+        power = -1 if str(verdict.primary).endswith(("_us", "_ms")) else 1
+        ratio = metric.ratio or 1
+        low, gain, high = sorted(x**power - 1 for x in (ratio, *(metric.interval or [ratio] * 2)))
+        title = label(f"{study.fusion}, {study.model}: {what}")
+        figure.add_annotation(
+            text=title, xref="paper", x=0, y=index - 0.42, showarrow=False, bgcolor="white"
+        )
+        shared = {"y": [index], "showlegend": index == 0}
+        if floor := verdict.noise_floor:
+            band = {"base": -floor, "x": [2 * floor], "width": 0.3, "marker_color": "#c9ced6"}
+            figure.add_bar(name="noise floor", orientation="h", hoverinfo="skip", **band, **shared)
+        figure.add_scatter(
+            name="on against off, 95% interval",
+            x=[gain],
+            error_x={
+                "array": [high - gain],
+                "arrayminus": [gain - low],
+                "color": look(OURS).colour,
+            },
+            mode="markers",
+            hovertemplate="%{x:+.2%}<extra></extra>",
+            **look(OURS).trace(),
+            **shared,
+        )
+    figure.update_layout(barmode="overlay")
+    figure.update_annotations(font_size=12, xanchor="left")
+    figure.update_xaxes(title="gain in speed", tickformat="+.1%", zeroline=True)
+    return figure.update_xaxes(zerolinecolor=NEUTRAL.colour).update_yaxes(
+        visible=False, range=[len(rows) - 0.6, -0.7]
+    )
+
+
+def _token_axis(found: Sequence[Point]) -> dict[str, Any]:
+    sizes = sorted({point.timing.tokens for point in found})
+    names = [f"{size // 1024}k" if size % 1024 == 0 else str(size) for size in sizes]
+    return {"type": "log", "tickvals": sizes, "ticktext": names}
+
+
+def _case_traces(found: Sequence[Point]) -> list[go.Scatter]:
+    traces = []
+    for library in in_reading_order(name for point in found for name in point.us):
+        shown = {point.timing.tokens: point.us[library] for point in found if library in point.us}
+        ends = [(time.value, *(time.interval or [time.value] * 2)) for time in shown.values()]
+        bars = {
+            "array": [high - value for value, _, high in ends],
+            "arrayminus": [value - low for value, low, _ in ends],
+        }
+        traces.append(
+            go.Scatter(
+                name=label(library),
+                x=list(shown),
+                y=[time.value for time in shown.values()],
+                error_y=bars | {"color": look(library).colour, "thickness": 1, "width": 0},
+                mode="lines+markers",
+                zorder=int(library == OURS),
+                **look(library).trace(width=3 if library == OURS else 1.5),
+            )
+        )
+    sizes, floors = [p.timing.tokens for p in found], [p.floor_us for p in found]
+    floor = go.Scatter(name="byte floor", x=sizes, y=floors, mode="lines", **NEUTRAL.trace("dash"))
+    return [trace.update(yhoverformat=",.2f") for trace in (*traces, floor)]
+
+
+def _relative_traces(found: Sequence[Point]) -> list[go.Scatter]:
+    raced = [(point, speedup.value) for point in found if (speedup := point.speedup())]
+
+    def mean_line(name: str, shares: list[tuple[Point, float]], **style: Any) -> go.Scatter:
+        sizes = sorted({point.timing.tokens for point, _ in shares})
+        means = [geometric_mean(y for p, y in shares if p.timing.tokens == size) for size in sizes]
+        return go.Scatter(name=name, x=sizes, y=means, **style)
+
+    def dots(name: str, shares: list[tuple[Point, float]], marker: dict[str, Any]) -> go.Scatter:
+        return go.Scatter(
+            name=name,
+            x=[point.timing.tokens for point, _ in shares],
+            y=[share for _, share in shares],
+            text=[label(f"{p.timing.case}, against {p.fastest_peer}") for p, _ in shares],
+            mode="markers",
+            marker=marker,
+        )
+
+    ours = [(point, 1 / speedup) for point, speedup in raced]
+    alone = [(point, share) for point, share in ours if point.timing.mode == "alone"]
+    chained = [(point, share) for point, share in ours if point.timing.mode != "alone"]
+    floors = [(point, share * (point.bandwidth_share or 1)) for point, share in alone]
+    faint = {"color": look(OURS).colour, "size": 5, "opacity": 0.35}
+    traces = [
+        mean_line("fastest peer", [(p, 1) for p, _ in ours], mode="lines", **NEUTRAL.trace()),
+        mean_line("fusedlib, alone", alone, mode="lines+markers", **look(OURS).trace()),
+        dots("each case, alone", alone, faint),
+        mean_line("between GEMMs", chained, mode="lines", **look(OURS).trace("dot")),
+        mean_line("byte floor", floors, mode="lines", **NEUTRAL.trace("dash")),
+        dots(f"over {timings.LOSS:.0%} slower", [x for x in ours if x[0].is_loss], _LOSS_MARKER),
+    ]
+    return [trace for trace in traces if trace.x]

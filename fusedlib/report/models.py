@@ -1,0 +1,156 @@
+"""Tables and sentences about whole models with a fusion off and on."""
+
+from collections.abc import Iterator, Sequence
+
+from fusedlib.evidence.model_records import Answer, Scores, Subject
+from fusedlib.evidence.run import Run
+from fusedlib.evidence.statistics import median
+from fusedlib.evidence.summary import ModelStudy
+from fusedlib.evidence.timings import ratio
+from fusedlib.evidence.verdict import Verdict, percent
+from fusedlib.report.document import Block, Caption, Folded, Heading, Line, Mark, Table
+from fusedlib.report.verdicts import metric_cells, metric_tables, verdict_blocks, verdict_mark
+from fusedlib.report.wording import NONE, count, factor, microseconds, proof, provenance, weights
+
+_ANSWERS_SHOWN = 3
+_ANSWER_LENGTH = 600
+
+
+def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str, Verdict]]:
+    """Each timed comparison, with a few words on what was timed."""
+    for study in studies:
+        for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
+            yield study, f"decode step, batch {step.batch}", verdict
+        for serving, verdict in zip(study.records("serving"), study.serving_verdicts, strict=True):
+            yield study, f"serving {serving.workload}", verdict
+
+
+def speed_table(studies: Sequence[ModelStudy]) -> list[Block]:
+    rows: list[list[Line]] = []
+    for study, what, verdict in speed_rows(studies):
+        name = verdict.primary
+        cells = metric_cells(name, verdict.metrics[name])[:4] if name else [NONE] * 4
+        floor = NONE if verdict.noise_floor is None else f"±{verdict.noise_floor:.2%}"
+        model = _model(study, ("steps", "serving"))
+        rows.append([study.fusion, model, what, name or NONE, *cells, floor, verdict_mark(verdict)])
+    columns = ["fusion", "model", "timed", "metric", "off", "on", "change", "95% interval"]
+    return [Table([*columns, "noise floor", "verdict"], rows)] if rows else []
+
+
+def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:
+    rows: list[list[Line]] = []
+    for study in studies:
+        if verdict := study.accuracy:
+            kl, score = NONE, NONE
+            if metric := verdict.metrics.get("mean_kl"):
+                kl = f"{metric.on:.2g} against {metric.off:.2g}"
+            if metric := verdict.metrics.get("flexible-extract"):
+                answers = study.records("scores")[0]
+                score = f"{metric.off:.1%} to {metric.on:.1%} of {len(answers.on):,}"
+                score += ", kernel not exercised" * bool(answers.subject.idle)
+            model = _model(study, ("logits", "scores"))
+            rows.append([study.fusion, model, kl, score, verdict_mark(verdict)])
+    columns = ["fusion", "model", "logit KL: on against a harmless change"]
+    return [Table([*columns, "GSM8K (flexible), off to on", "verdict"], rows)] if rows else []
+
+
+def overhead_table(studies: Sequence[ModelStudy]) -> list[Block]:
+    rows: list[list[Line]] = []
+    for study in studies:
+        for record in study.records("overhead"):
+            served, replay = median(record.served_us), median(record.replay_us)
+            host = [f"{median(us).value:,.0f} at {queue}" for queue, us in record.host_us.items()]
+            times = [microseconds(served), microseconds(replay), factor(ratio(served, replay))]
+            rows.append([_model(study, ["overhead"]), f"{record.batch}", *times, ", ".join(host)])
+    columns = ["model", "batch", "served, µs a token", "bare replay, µs", "served / bare"]
+    return [Table([*columns, "host µs a step, by queued requests"], rows)] if rows else []
+
+
+def steps(study: ModelStudy, live: Run | None) -> Iterator[Block]:
+    """Each decode step of one model, beside what its kernel times predict."""
+    records = study.records("steps")
+    if not records:
+        return
+    rows: list[list[Line]] = []
+    for step, verdict in zip(records, study.step_verdicts, strict=True):
+        cells = metric_cells("step_us", verdict.metrics["step_us"])[:4]
+        forecast = [NONE, NONE]
+        if found := verdict.forecast:
+            forecast = [f"{found.share:.1%}", percent(1 / found.predicted)]
+        rows.append(
+            [f"{step.batch}", f"{step.context:,}", *cells, *forecast, verdict_mark(verdict)]
+        )
+    columns = ["batch", "context", "off, µs", "on, µs", "change in time", "95% interval"]
+    yield Heading(f"A decode step of {study.model}")
+    yield Table([*columns, "replaced ops' share", "predicted change", "verdict"], rows)
+    yield Caption(f"{study.model}: {proof(records[-1].subject)}.")
+    yield from provenance([study.runs["steps"]], live)
+
+
+def serving(study: ModelStudy, live: Run | None) -> Iterator[Block]:
+    for record, verdict in zip(study.records("serving"), study.serving_verdicts, strict=True):
+        given = [f"{key} {value}" for key, value in record.settings.items() if value is not None]
+        yield Heading(f"Serving {study.model}")
+        yield from verdict_blocks("Speed", verdict, fold=True)
+        yield Caption(
+            f"{study.model}: {proof(record.subject)}. {count(len(record.runs['on']), 'round')} "
+            f"of workload {record.workload} ({', '.join(given)})."
+        )
+        yield from provenance([study.runs["serving"]], live)
+
+
+def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
+    if study.accuracy is None:
+        return
+    yield Heading(f"Accuracy of {study.model}")
+    yield from verdict_blocks("Accuracy", study.accuracy)[:2]
+    yield from metric_tables(study.accuracy)
+    yield from map(_answers, study.records("scores"))
+    for part, title in (("logits", "Logits"), ("scores", "GSM8K")):
+        for record in study.records(part):
+            yield Caption(f"{title}: {proof(record.subject)}.")
+            yield from provenance([study.runs[part]], live)
+
+
+def key_figure(verdict: Verdict) -> str:
+    """The primary metric's change, in a sentence."""
+    if verdict.primary is None:
+        return verdict.reasons[0]
+    metric = verdict.metrics[verdict.primary]
+    _, _, change, interval, _ = metric_cells(verdict.primary, metric)
+    ends = f" (95% interval {interval})" * (interval != NONE)
+    if verdict.primary == "mean_kl":
+        against = f", {change} that of a harmless change{ends}" * (change != NONE)
+        return f"The logits' mean KL is {metric.on:.2g} nats{against}."
+    return f"{verdict.primary} changes by {change}{ends}."
+
+
+def limits(subject: Subject) -> str:
+    """In brief, what limits the meaning of a model's figures. `proof` has it in full."""
+    return ", ".join([weights(subject), *["cut or partly fused"] * bool(subject.notes)])
+
+
+def _model(study: ModelStudy, parts: Sequence[str]) -> Line:
+    """The model's name, with all that limits what its figures mean."""
+    subjects = [record.subject for part in parts for record in study.records(part)]
+    runs = [study.runs[part] for part in parts if part in study.runs]
+    interpreted = ", interpreted" * any(run.environment.interpreted for run in runs)
+    name = f"{study.model} ({limits(subjects[0])}{interpreted})"
+    return (f"{name} ", Mark("stale", "bad")) if any(run.stale for run in runs) else name
+
+
+def _answers(scores: Scores) -> Folded:
+    """A few pairs of replies; those that differ come first."""
+
+    def reply(answer: Answer) -> Line:
+        right = [name for name, correct in answer.correct.items() if correct]
+        cut = answer.text[:_ANSWER_LENGTH] + " …" * (len(answer.text) > _ANSWER_LENGTH)
+        return Mark(f"Right ({', '.join(right)})." if right else "Wrong."), f" {cut}"
+
+    on = {answer.problem: answer for answer in scores.on}
+    pairs = [(answer, on[answer.problem]) for answer in scores.off]
+    pairs.sort(key=lambda pair: (pair[0].correct == pair[1].correct, pair[0].text == pair[1].text))
+    rows = [[f"{a.problem}", reply(a), reply(b)] for a, b in pairs[:_ANSWERS_SHOWN]]
+    differing = sum(a.text != b.text for a, b in pairs)
+    title = f"{differing:,} of {len(pairs):,} replies differ in their text: read some"
+    return Folded(title, [Table(["problem", "off", "on"], rows)])

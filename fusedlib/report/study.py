@@ -1,0 +1,182 @@
+"""The sections of one fusion's notebook, each as a document or a figure."""
+
+import ast
+
+import plotly.graph_objects as go
+
+from fusedlib.errors import InputError
+from fusedlib.evidence import timings
+from fusedlib.evidence.files import read_text
+from fusedlib.evidence.kernel_records import Mode
+from fusedlib.evidence.summary import Summary
+from fusedlib.evidence.timings import Point
+from fusedlib.evidence.verdict import Verdict
+from fusedlib.paths import PACKAGE
+from fusedlib.report import checks, figures, models, speed
+from fusedlib.report.audit import show_published
+from fusedlib.report.document import (
+    Block,
+    Bullets,
+    Caption,
+    Code,
+    Folded,
+    Line,
+    Mark,
+    Paragraph,
+    Table,
+    spans,
+)
+from fusedlib.report.render import Document
+from fusedlib.report.summary import METHOD
+from fusedlib.report.verdicts import verdict_mark
+from fusedlib.report.wording import MODES, count, origin, provenance
+
+
+class StudyView:
+    """What a summary holds about one fusion. Timings are those of its newest benchmark."""
+
+    def __init__(self, fusion: str, summary: Summary, notes: list[str] | None = None) -> None:
+        self.fusion, self.summary, self.notes = fusion, summary, notes or []
+        self._live = summary.live
+        self._checked = [run for run in summary.checks if run.fusion == fusion]
+        self._models = [study for study in summary.models if study.fusion == fusion]
+        self._kernels = summary.newest_kernels(fusion)
+
+    def conclusion(self) -> Document:
+        verdicts = self.summary.verdicts(self.fusion)
+        lines: list[Line] = [
+            (Mark("Correctness. "), *spans(checks.sentence(run, self._live)))
+            for run in reversed(self._checked)
+        ]
+        if self._kernels and (alone := self._points("alone")):
+            where = spans(origin(self._kernels.run, self._live))
+            lines.append((Mark("Kernel speed"), " (", *where, f"). {speed.answer(alone)}"))
+        lines += [
+            self._verdict_line("Model speed", verdicts[0]),
+            self._verdict_line("Accuracy", verdicts[1]),
+        ]
+        left_out: dict[str, list[str]] = {}
+        for part, why in self._live.skipped.items() if self._live else []:
+            left_out.setdefault(why, []).append(part)
+        notes = [f"Not run here: {', '.join(parts)} ({why})." for why, parts in left_out.items()]
+        box = Paragraph(Mark(self.summary.advice(self.fusion)), "plain")
+        return Document([box, Bullets(lines), *map(Caption, [*notes, *self.notes])])
+
+    def traffic(self) -> Document:
+        """The fewest bytes of each case, and how long they take."""
+        largest = timings.at_largest(self._points("alone"))
+        if not largest or not self._kernels:
+            return nothing("byte floor")
+        tokens, rate = largest[0].timing.tokens, self._kernels.bench.copy_bytes_per_us / 1e6
+        rows = [
+            [p.timing.case, f"{p.timing.bytes / tokens:,.0f}", f"{p.floor_us:,.1f}"]
+            for p in largest
+        ]
+        columns = ["case", "bytes a token", f"byte floor at {count(tokens, 'token')}, µs"]
+        where = spans(origin(self._kernels.run, self._live))
+        note = (f"A copy moves {rate:.2f} TB/s, reads and writes together, ", *where, ".")
+        return Document([Table(columns, rows), Caption(note)])
+
+    def correctness(self) -> Document:
+        blocks: list[Block] = []
+        for run in reversed(self._checked):
+            table = checks.by_input(run.checks)
+            blocks += [
+                Paragraph(checks.sentence(run, self._live)),
+                *checks.failures([run]),
+                table if run is self._checked[-1] else Folded("Those checks, by input", [table]),
+                *provenance([run], self._live),
+            ]
+        return Document(blocks) if blocks else nothing("check")
+
+    def speed_figure(self, mode: Mode) -> go.Figure | None:
+        found = self._points(mode)
+        return figures.times(found) if found else None
+
+    def speed(self, mode: Mode) -> Document:
+        found = self._points(mode)
+        if not found or not self._kernels:
+            return nothing(f"timing {MODES[mode]}")
+        return Document(
+            [
+                *provenance([self._kernels.run], self._live),
+                Paragraph(speed.answer(found), "plain"),
+                speed.ratio_table(found),
+                *speed.losses(found),
+                *speed.floor_warning(found),
+            ]
+        )
+
+    def speed_details(self) -> Document:
+        """Missing peers, host cost, and every time with its interval."""
+        if not self._kernels:
+            return Document([])
+        found = self._kernels.points
+        tables = [speed.headline_table("case", speed.by_case(found)), speed.points_table(found)]
+        return Document(
+            [
+                *speed.missing(found),
+                *speed.host_cost([self._kernels]),
+                Folded("Every case and time, with intervals", [*tables, Caption(METHOD)]),
+            ]
+        )
+
+    def gain_figure(self) -> go.Figure | None:
+        return figures.gains(self._models)
+
+    def model_speed(self) -> Document:
+        parts = (models.steps, models.serving)
+        blocks = [b for study in self._models for part in parts for b in part(study, self._live)]
+        return Document(blocks) if blocks else nothing("timing of a model")
+
+    def accuracy(self) -> Document:
+        blocks = [block for study in self._models for block in models.accuracy(study, self._live)]
+        return Document(blocks) if blocks else nothing("comparison of logits or answers")
+
+    def published(self) -> Document:
+        """The pull request's own result, and ours beside it."""
+        note = (
+            "The hardware, the engine and the kernel all differ between the two, so neither "
+            "result confirms or refutes the other."
+        )
+        ours = self._verdict_line("Our model speed", self.summary.verdicts(self.fusion)[0])
+        return Document([*show_published(self.fusion).blocks, Paragraph(ours), Caption(note)])
+
+    def _points(self, mode: Mode) -> list[Point]:
+        return timings.in_mode(self._kernels.points, mode) if self._kernels else []
+
+    def _verdict_line(self, title: str, verdict: Verdict | None) -> Line:
+        """A verdict's word, with the model, the run and the figure that it rests on."""
+        line = (Mark(f"{title}: "), *spans(verdict_mark(verdict)))
+        if verdict is None:
+            return (*line, ".")
+        study, part = next(
+            (study, part)
+            for study in self._models
+            for part, found in study.verdicts_by_part.items()
+            if any(verdict is other for other in found)
+        )
+        subject = study.records(part)[0].subject
+        where = spans(origin(study.runs[part], self._live))
+        about = (f", for {study.model} ({models.limits(subject)}; ", *where, ").")
+        return (*line, *about, f" {models.key_figure(verdict)}")
+
+
+def nothing(what: str) -> Document:
+    return Document([Paragraph(f"These runs hold no {what}.", "warning")])
+
+
+def source(module: str, *names: str, folded: str | None = None) -> Document:
+    """Functions of a fusedlib module as they stand in its file, which is read and not imported."""
+    path = PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
+    text = read_text(path)
+    lines, found = text.splitlines(), {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
+    if absent := [name for name in names if name not in found]:
+        raise InputError(f"names: fusedlib.{module} defines no {', '.join(absent)}")
+    code = Code("\n\n\n".join(found[name] for name in names), "python")
+    blocks: list[Block] = [code, Caption(f"From fusedlib/{path.relative_to(PACKAGE).as_posix()}.")]
+    return Document([Folded(folded, blocks)] if folded else blocks)

@@ -1,0 +1,177 @@
+"""Whole documents about a set of runs: the summary, and the comparison of two."""
+
+from collections.abc import Iterator, Sequence
+
+from fusedlib.evidence.compare import Comparison
+from fusedlib.evidence.run import Run
+from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
+from fusedlib.evidence.timings import Point
+from fusedlib.paths import NOTEBOOKS
+from fusedlib.report import checks, models, speed
+from fusedlib.report.document import (
+    Block,
+    Bullets,
+    Caption,
+    Code,
+    Folded,
+    Heading,
+    Line,
+    Link,
+    Mark,
+    Paragraph,
+    Table,
+    Tone,
+    spans,
+)
+from fusedlib.report.render import Document
+from fusedlib.report.style import in_reading_order
+from fusedlib.report.verdicts import verdict_mark
+from fusedlib.report.wording import count, factor, microseconds, origin, provenance, versions
+
+METHOD = (
+    "Speed-ups are a peer's median time over fusedlib's, for the peer's fastest variant, timed "
+    "alone unless stated. Over several points they are geometric means. Brackets hold intervals "
+    "of at least 90%, made from the medians' own 95% intervals."
+)
+
+
+def summary_document(summary: Summary, every_point: bool = False) -> Document:
+    """Purpose, verdicts, tables with intervals, commands and versions."""
+    fusions = ", ".join(in_reading_order(run.fusion for run in summary.runs))
+    purpose = f"Is each fusion right, how fast is it, and does a model gain? Runs of: {fusions}."
+    blocks: list[Block] = [Paragraph(purpose)]
+    studies = ordered(summary.models)
+    sections = {
+        "Verdict": verdict_table(summary),
+        "Correctness": correctness(summary),
+        **{
+            f"Kernels on {device}": [*headline(found), *_kernel_details(found, every_point)]
+            for device, found in by_device(summary).items()
+        },
+        "Models, off and on": [*models.speed_table(studies), *models.accuracy_table(studies)],
+        "The engine's own overhead": models.overhead_table(studies),
+        "Not measured": skipped(summary.runs),
+        "Commands and versions": commands(summary),
+    }
+    for title, section in sections.items():
+        blocks += [Heading(title), *section] if section else []
+    return Document(blocks)
+
+
+def comparison_document(a: Run, b: Run, comparison: Comparison) -> Document:
+    tones: dict[str, Tone] = {"slower": "bad", "faster": "good", "only in A": "warning"}
+    rows: list[list[Line]] = [
+        [pair.what, microseconds(pair.a), microseconds(pair.b), factor(pair.ratio)]
+        for pair in comparison.pairs
+    ]
+    found = [pair.finding for pair in comparison.pairs]
+    for row, finding in zip(rows, found, strict=True):
+        row.append(Mark(finding, tones[finding]) if finding in tones else finding)
+    tally = [f"{found.count(finding)} {finding}" for finding in dict.fromkeys(found)]
+    detail = f" Of {count(len(found), 'time')}: {', '.join(tally)}." if found else ""
+    word = Mark("B has regressed." if comparison.regressed else "No regression was found.")
+    blocks: list[Block] = [Paragraph((word, detail), "bad" if comparison.regressed else "good")]
+    if comparison.failures:
+        blocks.append(Bullets(comparison.failures))
+    if rows:
+        blocks.append(Table([a.fusion, "A, µs", "B, µs", "B / A", "B is"], rows))
+    for name, run in (("A", a), ("B", b)):
+        blocks += [Caption((f"{name}: ", *spans(c.line))) for c in provenance([run], None)]
+    return Document(blocks)
+
+
+def by_device(summary: Summary) -> dict[str, list[Kernels]]:
+    order = in_reading_order(kernels.run.fusion for kernels in summary.kernels)
+    devices: dict[str, list[Kernels]] = {}
+    for kernels in sorted(summary.kernels, key=lambda found: order.index(found.run.fusion)):
+        devices.setdefault(kernels.run.environment.device, []).append(kernels)
+    return devices
+
+
+def ordered(studies: Sequence[ModelStudy]) -> list[ModelStudy]:
+    order = in_reading_order(study.fusion for study in studies)
+    return sorted(studies, key=lambda study: order.index(study.fusion))
+
+
+def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
+    return [point for kernels in benches for point in kernels.points]
+
+
+def headline(benches: Sequence[Kernels]) -> list[Block]:
+    """Every fusion on one device against its peers and the byte floor."""
+    groups: list[tuple[Line, Sequence[Point]]] = []
+    for kernels in benches:
+        stale = (" ", Mark("stale", "bad")) if kernels.run.stale else ()
+        groups.append(((page_link(kernels.run.fusion), *stale), kernels.points))
+    note = f"Recorded on {benches[0].run.environment.device}. {METHOD}"
+    return [speed.headline_table("fusion", groups), Caption(note)]
+
+
+def verdict_table(summary: Summary) -> list[Block]:
+    rows: list[list[Line]] = []
+    for fusion in in_reading_order(study.fusion for study in summary.models):
+        found = summary.verdicts(fusion)
+        runs = [run for s in summary.models if s.fusion == fusion for run in s.runs.values()]
+        stale = (" ", Mark("stale", "bad")) if any(run.stale for run in runs) else ()
+        advice = summary.advice(fusion)
+        rows.append([(page_link(fusion), *stale), *map(verdict_mark, found), advice])
+    return [Table(["fusion", "model speed", "accuracy", "switch it on?"], rows)] if rows else []
+
+
+def correctness(summary: Summary) -> list[Block]:
+    order = in_reading_order(run.fusion for run in summary.checks)
+    rows = [
+        [page_link(run.fusion), checks.outcome(run.checks), origin(run, summary.live)]
+        for run in sorted(summary.checks, key=lambda run: order.index(run.fusion))
+    ]
+    table = Table(["fusion", "against the float64 oracle", "where"], rows)
+    return [table, *checks.failures(summary.checks)] if rows else []
+
+
+def skipped(runs: Sequence[Run]) -> list[Block]:
+    gaps = dict.fromkeys(
+        (run.fusion, run.environment.device, part, why)
+        for run in runs
+        for part, why in run.skipped.items()
+    )
+    return [Table(["fusion", "on", "left out", "why"], list(gaps))] if gaps else []
+
+
+def commands(summary: Summary) -> list[Block]:
+    """The commands behind the figures, under the machine that ran them."""
+    machines: dict[str, list[Run]] = {}
+    for run in summary.sources:
+        made = run.environment
+        how = ", Triton's interpreter" * made.interpreted
+        machine = f"Recorded {made.created[:10]} on {made.device}{how}; {versions(run)}."
+        machines.setdefault(machine, []).append(run)
+    blocks: list[Block] = []
+    for machine, runs in machines.items():
+        lines = dict.fromkeys(run.environment.command for run in runs)
+        blocks += [Paragraph(machine), Code("\n".join(lines))]
+    if unused := len(summary.runs) - len(summary.sources):
+        blocks.append(
+            Caption(f"Not used: {count(unused, 'run')}, empty or replaced by newer ones.")
+        )
+    return blocks
+
+
+def page_link(fusion: str) -> Link | str:
+    if fusion == "all":
+        return Link("all together", "serving.ipynb")
+    known = fusion in {path.stem for path in NOTEBOOKS.glob("*.ipynb")}
+    return Link(fusion, f"{fusion}.ipynb") if known else fusion
+
+
+def _kernel_details(benches: Sequence[Kernels], every_point: bool) -> Iterator[Block]:
+    found = every_point_of(benches)
+    if lost := speed.losses(found):
+        yield from (Paragraph(f"Every point {speed.SLOWER}:"), *lost)
+    yield from speed.floor_warning(found)
+    yield from speed.host_cost(benches)
+    yield from speed.missing(found)
+    for kernels in benches if every_point or len(benches) == 1 else []:
+        cases = speed.by_case(kernels.points)
+        yield speed.headline_table(f"{kernels.run.fusion}, by case", cases)
+        if every_point:
+            yield Folded("Every time", [speed.points_table(kernels.points)])

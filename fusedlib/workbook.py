@@ -1,0 +1,178 @@
+"""What the notebooks call: it measures what their parameters ask for, and shows it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import msgspec
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.run import Run, load_runs
+from fusedlib.evidence.summary import Summary
+from fusedlib.evidence.verdict import Verdict
+from fusedlib.kernels import interpret_without_gpu
+from fusedlib.report.document import Table
+from fusedlib.report.overview import OverviewView
+from fusedlib.report.render import Document
+from fusedlib.report.study import StudyView, source
+from fusedlib.report.verdicts import verdict_blocks
+
+__all__ = ["Overview", "Study", "show_verdict", "source", "table"]
+
+_INTERPRETED_TOKENS = 16
+"""The interpreter takes milliseconds a row, so larger counts only choose among recorded times."""
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A study notebook's parameters. Its first code cell explains each."""
+
+    shape: str | list[str] | None = None
+    dtype: str = "bfloat16"
+    quant: str | None = None
+    backend: str = "triton"
+    tokens: int | list[int] | None = None
+    run: str | list[str] | None = None
+    live: str | list[str] | None = field(default_factory=lambda: ["check"])
+    quick: bool = True
+    model: str | None = None
+    problems: int | None = None
+    layers: int | None = None
+    save: str | None = None
+
+
+class Study(StudyView):
+    """One fusion, or "all": the parts in `live` are measured now, and the rest are read."""
+
+    def __init__(self, fusion: str, **parameters: Any) -> None:
+        _refuse_unknown(parameters, _names(Parameters))
+        try:
+            given = msgspec.convert(parameters, Parameters)
+        except msgspec.ValidationError as error:
+            raise InputError(f"a parameter has the wrong type: {error}") from None
+        runs = load_runs(_listed(given.run))
+        notes: list[str] = []
+        live = _measure(fusion, given, notes) if given.live else None
+        if fusion != "all":
+            runs = [_narrowed(run, given) if run.fusion == fusion else run for run in runs]
+        if (given.dtype, given.backend) != (Parameters.dtype, Parameters.backend):
+            notes.append("dtype and backend apply to what ran live, not to recorded results.")
+        super().__init__(fusion, Summary(runs, live), notes)
+
+    @classmethod
+    def from_notebook(cls, fusion: str, variables: Mapping[str, Any]) -> Self:
+        return cls(fusion, **_parameters(variables, _names(Parameters)))
+
+    @property
+    def failures(self) -> list[str]:
+        """The live checks that failed."""
+        return [
+            f"{check.backend}, {check.case}, {check.input} input: {check.detail}"
+            for check in (self.summary.live.checks if self.summary.live else [])
+            if check.status == "failed"
+        ]
+
+
+class Overview(OverviewView):
+    """Every fusion at once."""
+
+    @classmethod
+    def from_notebook(cls, variables: Mapping[str, Any]) -> Self:
+        return cls(Summary(load_runs(_listed(_parameters(variables, ["run"]).get("run")))))
+
+
+def table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> Document:
+    return Document([Table(columns, [[str(cell) for cell in row] for row in rows])])
+
+
+def show_verdict(title: str, verdict: Verdict) -> Document:
+    return Document(verdict_blocks(title, verdict))
+
+
+def _measure(fusion: str, given: Parameters, notes: list[str]) -> Run:
+    import torch
+
+    interpret_without_gpu()
+    from fusedlib.study.measure import KERNEL_PARTS, measure
+
+    parts, tokens = _listed(given.live), _listed(given.tokens)
+    backend: str | None = given.backend
+    if not torch.cuda.is_available():
+        if any(size > _INTERPRETED_TOKENS for size in tokens):
+            notes.append(f"With no GPU, live checks leave out counts over {_INTERPRETED_TOKENS}.")
+            tokens = [size for size in tokens if size <= _INTERPRETED_TOKENS]
+        if "gsm8k" in parts and given.problems is None:
+            notes.append("Not run here: gsm8k (slow with no GPU; set problems to run it).")
+            parts.remove("gsm8k")
+        if "gsm8k" in parts and backend == "triton":
+            backend = None  # the reference then answers, where the interpreter would take hours
+    cases = _listed(given.shape)
+    if fusion == "all":
+        parts = [part for part in parts if part not in KERNEL_PARTS]
+    elif given.quick:
+        cases = _cases(fusion, given)[:1]
+    return measure(
+        fusion,
+        parts=parts,
+        out=given.save,
+        cases=cases or None,
+        tokens=tokens or None,
+        quant=given.quant,
+        dtype=given.dtype,
+        backend=backend,
+        model=given.model,
+        problems=given.problems,
+        layers=given.layers,
+    )
+
+
+def _cases(fusion: str, given: Parameters) -> list[str]:
+    from fusedlib.fusions import find_fusion
+
+    chosen = find_fusion(fusion).select(_listed(given.shape), given.quant, variants=True)
+    return [case.name for case in chosen]
+
+
+def _narrowed(run: Run, given: Parameters) -> Run:
+    """The run with only the timings of the chosen shapes, format and token counts."""
+    cases = _cases(run.fusion, given) if given.shape or given.quant else None
+    if run.bench is None:
+        return run
+    timings = [
+        timing
+        for timing in run.bench.timings
+        if (cases is None or timing.case in cases)
+        and (not given.tokens or timing.tokens in _listed(given.tokens))
+    ]
+    return replace(run, bench=replace(run.bench, timings=timings) if timings else None)
+
+
+def _parameters(variables: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    """The parameters among a notebook's variables.
+
+    papermill only warns of a misspelt name. Before the first study, a notebook holds no plain
+    values but its parameters, so any other is taken for a misspelling.
+    """
+    if not any(isinstance(value, Study | Overview) for value in variables.values()):
+        plain = (str, int, float, list, type(None))
+        names = [name for name, value in variables.items() if isinstance(value, plain)]
+        own = [name for name in names if not name.startswith(("_", "PAPERMILL_")) and name != "In"]
+        _refuse_unknown(own, known)
+    return {name: variables[name] for name in known if name in variables}
+
+
+def _refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"{name!r} is no parameter of this notebook, which has {', '.join(known)}. "
+                "In JupyterLab, correct it and restart the kernel."
+            )
+
+
+def _names(record: type) -> list[str]:
+    return [member.name for member in fields(record)]
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]

@@ -1,0 +1,56 @@
+from dataclasses import replace
+
+import pytest
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.compare import compare
+from fusedlib.evidence.kernel_records import Check
+from tests.synthetic_runs import logits, run, serving, step, timing
+
+BASE = run(timing({"fusedlib": 10, "vllm": 20}))
+
+
+@pytest.mark.parametrize(("us", "finding"), [(10.2, "same"), (10.5, "slower"), (9, "faster")])
+def test_a_time_changes_when_it_moves_past_the_tolerance(us, finding):
+    found = compare(BASE, run(timing({"fusedlib": us, "vllm": 40})))
+    assert [pair.finding for pair in found.pairs] == [finding]
+    assert found.regressed is (finding == "slower")
+
+
+def test_overlapping_intervals_are_no_regression():
+    noisy = replace(timing({}), us={"fusedlib": [9, 9.5, 10, 11, 12, 13, 14]})
+    assert compare(BASE, run(noisy)).pairs[0].finding == "unresolved"
+
+
+def test_a_slower_step_and_lower_throughput_are_regressions():
+    a, b = (
+        run(steps=[step(900)], serving=[serving(1)]),
+        run(steps=[step(990)], serving=[serving(0.9)]),
+    )
+    assert [pair.finding for pair in compare(a, b).pairs] == ["slower", "slower"]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        run(checks=[Check("triton", "Model", "plain", 1, "failed", 9, "wrong scale")]),
+        run(timing({"vllm": 20}, missing={"fusedlib": "failed its check"})),
+        run(logits=[logits(30)]),
+    ],
+)
+def test_a_wrong_kernel_is_a_regression_even_with_no_time(broken):
+    assert compare(BASE, broken).regressed
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (run(timing({"fusedlib": 10}), device="Another GPU"), "different devices"),
+        (run(timing({"fusedlib": 10}), fusion="grouped_topk"), "different fusions"),
+        (run(timing({"fusedlib": 10}, tokens=2)), "no measurement in common"),
+        (run(), "no measurement in common"),
+    ],
+)
+def test_runs_that_cannot_be_compared_are_refused_rather_than_passed(other, cause):
+    with pytest.raises(InputError, match=cause):
+        compare(BASE, other)

@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fusedlib.evidence import timings
+from fusedlib.evidence.kernel_records import Check
+from fusedlib.evidence.summary import Summary
+from tests.synthetic_runs import full_run, logits, run, serving, step, subject, timing
+
+
+def points(*found):
+    return Summary([run(*found)]).kernels[0].points
+
+
+def test_a_library_is_as_fast_as_its_fastest_variant():
+    (point,) = points(timing({"fusedlib": 1, "vllm/fused": 4, "vllm/unfused": 3, "inductor": 3.5}))
+    assert {name: time.value for name, time in point.us.items()} == {
+        "fusedlib": 1,
+        "vllm": 3,
+        "inductor": 3.5,
+    }
+    assert point.fastest_peer == "vllm"
+
+
+def test_the_decode_mean_takes_each_points_own_fastest_peer_up_to_64_tokens():
+    found = points(
+        timing({"fusedlib": 1, "vllm": 2, "inductor": 9}, tokens=1),
+        timing({"fusedlib": 1, "vllm": 18, "inductor": 8}, tokens=64),
+        timing({"fusedlib": 1, "vllm": 100}, tokens=65),
+    )
+    best = timings.geomean(timings.decode_speedups(found))
+    assert best.value == pytest.approx(4)
+    assert best.interval[0] < 4 < best.interval[1] < 4.1
+    assert timings.geomean(timings.decode_speedups(found, "vllm")).value == pytest.approx(6)
+    assert timings.geomean(timings.decode_speedups(found, "sglang")) is None
+
+
+@pytest.mark.parametrize(("ours", "lost"), [(10.29, False), (10.31, True)])
+def test_a_loss_is_over_three_percent_more_time(ours, lost):
+    assert points(timing({"fusedlib": ours, "vllm": 10, "aiter": 20}))[0].is_loss is lost
+
+
+def test_the_floor_is_the_bytes_at_copy_bandwidth_and_beating_it_is_noticed():
+    (point,) = points(timing({"fusedlib": 10, "vllm": 8}, floor_us=9))
+    assert point.bandwidth_share == pytest.approx(0.9)
+    assert point.below_floor == ["vllm"]
+
+
+def test_a_difference_lost_in_noise_has_no_speedup():
+    (point,) = points(timing({"fusedlib": -0.1, "vllm": 2}, mode="between_gemms"))
+    assert point.speedup() is None
+    assert point.bandwidth_share is None
+
+
+def test_each_part_comes_from_the_newest_run_that_has_it_on_that_device():
+    old = run(timing({"fusedlib": 1}), steps=[step(900)])
+    new = run(timing({"fusedlib": 2}), day=2)
+    elsewhere = run(timing({"fusedlib": 3}), device="Another GPU", day=3)
+    found = Summary([old, new, elsewhere]).to_json()
+    assert [row["us"]["fusedlib"] for row in found["kernels"]] == [2, 3]
+    assert found["steps"][0]["us"] == pytest.approx({"fusedlib": 900, "best_peers": 1000}, 0.01)
+
+
+def test_interpreter_time_is_never_speed():
+    found = Summary([run(timing({"fusedlib": 1}), steps=[step(900)], interpreted=True)])
+    assert found.to_json() == {"kernels": None, "steps": None, "studies": None}
+
+
+def test_harm_to_one_model_decides_a_fusions_accuracy():
+    harmed = logits(30, subject(model="Other", pretrained=True))
+    found = Summary([run(serving=[serving(1.03)], logits=[logits(1), harmed])])
+    assert [verdict.verdict for verdict in found.verdicts("rope")] == ["gain", "regression"]
+
+
+def test_a_failed_check_outweighs_a_gain():
+    failed = run(checks=[Check("triton", "Model", "plain", 1, "failed", 9)], day=2)
+    assert Summary([full_run("rope")]).advice("rope").startswith("Switch it on")
+    assert Summary([full_run("rope"), failed]).advice("rope").startswith("Leave it off")
+
+
+def test_json_has_the_documented_keys_and_marks_a_changed_kernel_stale():
+    stale = run(timing({"fusedlib": 1}), fusion="grouped_topk", kernel_hashes={"grouped_topk": "0"})
+    found = json.loads(json.dumps(Summary([full_run("rope"), stale]).to_json(), allow_nan=False))
+    shared = {"device", "stale", "us", "intervals"}
+    assert found["kernels"][0].keys() >= shared | {"fusion", "case", "tokens", "floor_us", "mode"}
+    assert found["steps"][0].keys() >= shared | {"model", "batch"}
+    assert {row["fusion"] for row in found["kernels"] if row["stale"]} == {"grouped_topk"}
+    served, scored = found["studies"]
+    assert served["speed"]["metrics"]["output_throughput"]["ratio"] == pytest.approx(1.02, 0.005)
+    assert (served["accuracy"], scored["speed"]) == (None, None)
+
+
+def test_summaries_need_neither_torch_nor_plotly():
+    code = "import sys, fusedlib.report.summary; assert not {'torch', 'plotly'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+from fusedlib.evidence.kernel_records import Check
+from fusedlib.evidence.summary import Summary
+from fusedlib.report.summary import summary_document
+from tests.synthetic_runs import full_run, run, timing
+
+
+def markdown(*runs):
+    return summary_document(Summary(runs)).markdown()
+
+
+def row(text, start):
+    return next(line for line in text.splitlines() if line.startswith(f"| {start}"))
+
+
+def test_each_fusion_counts_once_in_the_mean_over_all():
+    many = run(*(timing({"fusedlib": 1, "vllm": 8}, tokens) for tokens in (1, 2, 4)))
+    one = run(timing({"fusedlib": 1, "vllm": 2}), fusion="grouped_topk")
+    assert row(markdown(many, one), "**all**").startswith("| **all** | 4.00x (")
+
+
+def test_losses_missing_peers_and_impossible_times_are_all_shown():
+    text = markdown(
+        run(
+            timing({"fusedlib": 11, "inductor": 10}, 512, missing={"sglang": "not installed"}),
+            timing({"fusedlib": 8, "inductor": 10}, 1024, floor_us=9),
+        )
+    )
+    assert "**0.91x (" in row(text, "Model fp8 | alone | 512")
+    assert row(text, "rope | sglang").endswith("| not installed |")
+    assert "1 point with a time below the byte floor" in text
+    assert "112% (beats the copy)" in text
+
+
+def test_what_limits_a_result_is_said_beside_it():
+    failed = Check("triton", "Model", "strided", 3, "failed", 7, "row 2 differs")
+    stale = replace(full_run("rope"), kernel_hashes={"rope": "0"})
+    text = markdown(stale, run(checks=[failed], device="CPU", interpreted=True))
+    assert "(seeded weights) **stale**" in row(text, "rope | Model")
+    assert "kernel not exercised" in row(text, "rope | Small")
+    assert "recorded on the CPU, in Triton's interpreter" in row(
+        text, "rope | **1 of 1 check failed"
+    )
+    assert "row 2 differs" in text
+
+
+def test_a_study_fits_a_pull_request_with_its_command_and_versions():
+    text = markdown(full_run("rope"))
+    assert len(text) < 6000
+    for expected in ("measure rope", "torch 0.0", "Switch it on: it is faster", "1.20x ("):
+        assert expected in text
