@@ -1,7 +1,8 @@
 """torch.compile of plain PyTorch: the reference, or a form that compiles to faster kernels."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -104,8 +105,20 @@ def _rotate(x: Tensor, angles: Tensor, style: str) -> Tensor:
 
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One compiled function keeps a graph for every shape, shared by all buffers of that shape."""
     return torch.compile(function, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
+
+
+@contextmanager
+def _one_graph_per_shape() -> Iterator[None]:
+    """Dynamo stops at eight shapes, and recompiles when a check turns deterministic mode on."""
+    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(0)
+    try:
+        with torch.no_grad(), torch._dynamo.config.patch(limits):
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def _adapter(function: Callable[..., Any]) -> Adapter:
@@ -114,8 +127,7 @@ def _adapter(function: Callable[..., Any]) -> Adapter:
         compiled = _compile(function)
 
         def launch() -> Any:
-            limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-            with torch._dynamo.config.patch(limits):
+            with _one_graph_per_shape():
                 return compiled(*args, **options)
 
         return launch

@@ -10,6 +10,7 @@ from fusedlib.peers.aiter import norm, rotary, routing
 from fusedlib.peers.aiter.library import need_reachable
 from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing
 from fusedlib.reference.formats import Quantized, empty_quantized
+from fusedlib.reference.quant import split_groups
 
 
 def rms_norm_quant(x: Tensor, weight: Tensor, **options: Any) -> Quantized:
@@ -58,18 +59,16 @@ def rope(
     return rope_(positions, _copy(q), None if k is None else _copy(k), table, **options)
 
 
-def qk_norm_rope_(
-    positions: Tensor, qkv: Tensor, table: Tensor, *weights: Tensor, **options: Any
-) -> Tensor:
-    need_reachable(qkv)
-    if len(qkv):
-        rows, angles = _own_rows(positions, table)
-        q_weight, k_weight = weights
-        rotary.prepare_qk_norm_rope(NormRope(rows, qkv, angles, q_weight, k_weight, **options))()
-    return qkv
+def qk_norm_rope_(*args: Any, **options: Any) -> Tensor:
+    call = NormRope(*args, **options)
+    need_reachable(call.qkv)
+    if len(call.qkv):
+        rows, angles = _own_rows(call.positions, call.table)
+        rotary.prepare_qk_norm_rope(replace(call, positions=rows, table=angles))()
+    return call.qkv
 
 
-def qk_norm_rope(positions: Tensor, qkv: Tensor, *args: Tensor, **options: Any) -> Tensor:
+def qk_norm_rope(positions: Tensor, qkv: Tensor, *args: Any, **options: Any) -> Tensor:
     return qk_norm_rope_(positions, _copy(qkv), *args, **options)
 
 
@@ -99,11 +98,24 @@ def _norm_quant(call: Norm, kv: Latent | None = None) -> norm.Pair:
         need_reachable(x)
         out = empty_quantized(x, format, call.scale, call.residual is not None, call.keep_normed)
         return out, kv.x.new_empty(kv.x.shape) if kv else None
-    if format.scale_layout in ("row", "column"):
-        return norm.prepare(call, kv)()
     # aiter cannot align columns, and leaves the padding of shuffled scales unwritten.
-    out, kv_out = norm.prepare(replace(call, format=format._replace(scale_layout="row")), kv)()
-    return out._replace(scales=format.lay_out(out.scales, x), format=format), kv_out
+    native = format if format.scale_layout == "column" else format._replace(scale_layout="row")
+    out, kv_out = norm.prepare(replace(call, format=native), kv)()
+    _restore_nan(out, x if out.residual is None else out.residual)
+    scales = out.scales if native == format else format.lay_out(out.scales, x)
+    return out._replace(scales=scales, format=format), kv_out
+
+
+def _restore_nan(out: Quantized, normalised: Tensor) -> None:
+    """aiter's max and clamp turn NaN into finite codes, which would hide an overflow upstream."""
+    format = out.format
+    lost = normalised.isinf() | normalised.isnan().any(1, keepdim=True)
+    if format.quant == "fp8_static":
+        nan_byte = 0x7F if format.dtype == torch.float8_e4m3fn else 0x80
+        out.values.view(torch.uint8).masked_fill_(lost, nan_byte)
+    else:
+        nan = 255 if format.quant == "mxfp4" else torch.nan
+        out.scales.masked_fill_(split_groups(lost, format).any(2), nan)
 
 
 def _own_rows(positions: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,6 @@ from fusedlib.peers.loading import need
 
 
 def prepare(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
-    """The launch for a call. The Triton entry's ids are int16."""
     need_reachable(call.logits)
     call.need_plain("aiter")
     need(call.bias is None or call.scoring == "sigmoid", "aiter takes a bias with sigmoid only")
@@ -50,4 +49,9 @@ def _triton(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
         call.topk_groups, expert_group=members // (experts // groups), score_mode=call.scoring,
         bias=call.bias, renorm=call.renormalize, routed_scaling_factor=call.scale,
     )  # fmt: skip
-    return lambda: step()[:2]
+
+    def launch() -> tuple[Tensor, Tensor]:
+        weights, narrow_ids, _ = step()
+        return weights, narrow_ids.int()
+
+    return launch

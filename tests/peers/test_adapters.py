@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+import fusedlib as fl
+from fusedlib import peers
+from fusedlib.errors import Unavailable
+from fusedlib.fusions import FUSIONS
+from fusedlib.peers import inductor, sglang
+from fusedlib.study.awkward import PLAIN
+from fusedlib.study.check import check_one
+
+ARMS = [(name, arm) for name in FUSIONS for arm in peers.adapters(name)]
+
+
+def checked(fusion, kernel, case, device):
+    return check_one(fusion, "peer", kernel, case, PLAIN, 5, torch.bfloat16, device, 0, False)
+
+
+def test_a_library_has_arms_only_for_the_ops_that_it_has():
+    for name in FUSIONS:
+        lacking = set(peers.LIBRARIES) - {arm.split("/")[0] for arm in peers.adapters(name)}
+        assert lacking == ({"flashinfer"} if name == "qk_norm_rope" else set())
+    assert peers.adapters("a users own fusion") == {}
+
+
+@pytest.mark.parametrize(("name", "arm"), ARMS)
+def test_an_arm_is_right_or_says_why_it_cannot_run(name, arm, device):
+    fusion, adapter = FUSIONS[name], peers.adapters(name)[arm]
+
+    outcome = checked(fusion, lambda **inputs: adapter(**inputs)(), fusion.cases[0], device)
+
+    assert outcome.status == "passed" or (outcome.status == "skipped" and outcome.detail), outcome
+
+
+@pytest.mark.parametrize("name", ["rope", "qk_norm_rope", "grouped_topk"])
+def test_the_forms_given_to_inductor_agree_with_the_oracle(name):
+    fusion = FUSIONS[name]
+    for case in (c for c in [*fusion.cases, *fusion.variants] if not c.params.get("padded")):
+        if case.params.get("float32", True):  # narrow logits tie, and torch.topk has no rule
+            outcome = checked(fusion, getattr(inductor, name), case, torch.device("cpu"))
+            assert outcome.status == "passed", outcome
+
+
+def test_inductor_compiles_once_a_shape_and_past_dynamos_limit_of_eight(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(inductor, "load", lambda: "any")
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options, **how: compile(f, backend=counting, **how)
+    )
+    adapter = inductor._adapter(lambda x: x + 1)
+
+    for size in range(1, 11):
+        assert adapter(torch.zeros(size))().sum() == size
+        torch.set_deterministic_debug_mode("warn")
+        try:
+            adapter(torch.ones(size))()
+        finally:
+            torch.set_deterministic_debug_mode("default")
+
+    assert len(graphs) == 10
+
+
+@pytest.mark.parametrize(("rotary_dim", "base"), [(128, 1e6), (64, 1e6), (128, 5e5), (16, 1e4)])
+def test_a_plain_table_gives_its_base_back(rotary_dim, base):
+    assert sglang.base_of(fl.rope_table(rotary_dim, 4, base=base)) == base
+
+
+def test_a_scaled_table_is_not_passed_off_as_a_plain_one():
+    table = fl.rope_table(128, 4, base=1e4, scaling={"rope_type": "linear", "factor": 4.0})
+    with pytest.raises(Unavailable, match="unscaled"):
+        sglang.base_of(table)
