@@ -10,7 +10,7 @@ from torch.nn import functional
 from fusedlib.engine import unfused
 from fusedlib.errors import Unavailable
 from fusedlib.peers import vllm
-from fusedlib.reference.formats import Format, Quantized, round_up
+from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.quant import dynamic_scale, quantize
 
 CUTLASS, SCALED_MM, EMULATED = "vLLM's CUTLASS GEMM", "torch._scaled_mm", "float32 emulation"
@@ -53,7 +53,8 @@ def fp8_gemm(device: torch.device, format: Format, rows: int, columns: int) -> s
         return EMULATED
     capability = torch.cuda.get_device_capability(device)
     supported = capability == (9, 0) if format.group else capability >= (8, 9)
-    if not supported or rows % 16 or columns % (format.group or 16):
+    # cuBLAS wants each row of block scales to start on 16 bytes, and torch allows no padding.
+    if not supported or rows % 16 or columns % (4 * format.group or 16):
         return EMULATED
     if not format.group:
         with suppress(Unavailable):
@@ -96,10 +97,7 @@ class Fp8Linear(Linear):
             super().__init__(widened.to_mkldnn() if one_dnn else widened, bias)
             return
         super().__init__(weight.codes.t(), bias)
-        rows, columns = weight.scales.shape
-        # cuBLAS wants each row of block scales to start on 16 bytes.
-        stride = round_up(columns, 4) if format.group else columns
-        self.scales = weight.scales.new_zeros(rows, stride)[:, :columns].copy_(weight.scales).t()
+        self.scales = weight.scales.contiguous().t()
 
     def __call__(self, x: Tensor | Quantized) -> Tensor:
         if isinstance(x, Tensor):

@@ -89,19 +89,49 @@ def norm_rope(
     positions: Tensor, heads: Tensor, *, table: Tensor, weight: Tensor, eps: float
 ) -> Tensor:
     """As `rope`, after a norm whose weight has a row for each head."""
-    normed = reference.rms_norm(heads.float(), weight, eps)
-    return rotate(positions, normed, table, "neox").to(heads.dtype)
+    x = heads.float()
+    inverse_rms = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    channels = torch.arange(x.shape[-1], device=x.device)
+    turned = _turn(lambda i: x[..., i] * weight[:, i] * inverse_rms, channels, positions, table)
+    return turned.to(heads.dtype)
 
 
 @compiled
 def rope_tail(
     positions: Tensor, q: Tensor, k: Tensor, *, table: Tensor, style: str
 ) -> tuple[Tensor, Tensor]:
-    """Rotate all of k, and as many of q's last channels."""
-    width = table.shape[1]
-    tail, turned = reference.rope(positions, q[..., -width:], k, table, style=style)
-    assert turned is not None
-    return torch.cat([q[..., :-width], tail], -1), turned
+    """Rotate all of k, and as many of q's last channels. k goes through as one more head."""
+    first = q.shape[-1] - k.shape[-1]
+    x = torch.cat([q, functional.pad(k, (first, 0))], 1).float()
+    channels = torch.arange(x.shape[-1], device=x.device)
+    turned = _turn(lambda i: x[..., i], channels, positions, table, style, first).to(q.dtype)
+    return turned[:, :-1], turned[:, -1:, first:]
+
+
+def _turn(
+    read: Callable[[Tensor], Tensor],
+    channels: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    style: str = "neox",
+    first: int = 0,
+) -> Tensor:
+    """RoPE from channel `first` on, with each channel reading its own partner.
+
+    Inductor makes one kernel of this. It makes three or more of the reference, which splits a
+    head and joins it again, and that would flatter the fused kernels.
+    """
+    width, half = table.shape[1], table.shape[1] // 2
+    lanes = (channels + (-first % width)) % width
+    if style == "neox":
+        pairs, leads, partners = lanes % half, lanes < half, (lanes + half) % width
+    else:
+        pairs, leads, partners = lanes // 2, lanes % 2 == 0, lanes + 1 - lanes % 2 * 2
+    own, other, rows = read(channels), read(partners + first), positions[:, None, None]
+    turned = (
+        own * table[rows, pairs] + torch.where(leads, -other, other) * table[rows, pairs + half]
+    )
+    return torch.where((channels >= first) & (channels < first + width), turned, own)
 
 
 @compiled

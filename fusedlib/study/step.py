@@ -37,6 +37,8 @@ def measure_step(
     if not ops:
         raise InputError("ops: name at least one fusion to switch on")
     arms = {"off": engine.arm(), "off_again": engine.arm(), "on": engine.arm(ops)}
+    for arm in arms.values():  # Inductor tunes for the first size it meets, as when serving
+        _decode_graph(arm, engine.slots, context, seed=0)
     for layer in engine.decoder.layers:
         layer.attention.cache.normal_()
     steps = {name: partial(_decode_graph, arm, batch, context) for name, arm in arms.items()}

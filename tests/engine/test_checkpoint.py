@@ -97,11 +97,14 @@ def test_a_damaged_folder_is_named(file, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("quant", FORMATS)
-def test_an_fp8_layer_rounds_once(quant, device):
+@pytest.mark.parametrize("width", [384, 1024])
+def test_an_fp8_layer_rounds_once(quant, width, device):
     torch.manual_seed(0)
     format = FORMATS[quant]
-    x = quantize(torch.randn(8, 384, device=device), format)
-    weight = quantize_weight(torch.randn(192, 384, device=device), format)
+    x = quantize(torch.randn(8, width, device=device), format)
+    weight = quantize_weight(
+        torch.randn(192, width, device=device) * torch.rand(192, 1, device=device), format
+    )
 
     y = Fp8Linear(weight, None, format, torch.bfloat16)(x)
 

@@ -7,9 +7,9 @@ from fusedlib.engine import Engine, fused_ops
 
 pytestmark = pytest.mark.gpu
 
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.04}
+WIDE = {"hidden_size": 512, "intermediate_size": 512, "initializer_range": 0.03}
 # Every token takes every expert, so that rounding cannot change a route.
-MLA = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 128}
+MLA = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "q_lora_rank": 512}
 MLA |= {"kv_lora_rank": 128, "moe_intermediate_size": 128, "n_routed_experts": 8}
 MLA |= {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
 
