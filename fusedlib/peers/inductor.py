@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fusedlib.peers import Adapter
 from fusedlib.peers.loading import loader, need
-from fusedlib.reference import norm
-from fusedlib.reference.routing import group_scores
+from fusedlib.reference import norm, routing
 
 _OPTIONS = {
     "combo_kernels": True,  # independent work, such as q and k, shares one launch
@@ -77,15 +76,16 @@ def grouped_topk(
     renormalize: bool = True,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """With torch.topk, which leaves ties open, where the reference pays for a stable sort."""
+    """With torch.topk, which has kernels of its own. The reference's sort is fused, but long."""
     scores = logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
     choice = scores if bias is None else scores + bias
     if topk_groups < num_groups:
-        kept = group_scores(choice, num_groups, bias is not None).topk(topk_groups, sorted=False)
+        ranked = routing.group_scores(choice, num_groups, bias is not None)
+        kept = ranked.topk(topk_groups, sorted=False)
         experts = torch.arange(logits.shape[1], device=logits.device)
         group = experts // (logits.shape[1] // num_groups)
         choice = torch.where((kept.indices[:, None] == group[:, None]).any(-1), choice, -torch.inf)
-    ids = choice.topk(top_k).indices
+    ids = choice.topk(top_k, sorted=False).indices
     weights = scores.gather(1, ids)
     if renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -153,5 +153,5 @@ ADAPTERS = {
     "mla_norm_quant": {"inductor": _adapter(norm.mla_norm_quant)},
     "rope": {"inductor": _adapter(rope)},
     "qk_norm_rope": {"inductor": _adapter(qk_norm_rope)},
-    "grouped_topk": {"inductor": _route},
+    "grouped_topk": {"inductor": _route, "inductor/sort": _adapter(routing.grouped_topk)},
 }

@@ -38,7 +38,8 @@ def loader(title: str) -> Callable[[Callable[[], str]], Callable[[], str]]:
             except Unavailable as reason:
                 return False, str(reason)
             except Exception as error:  # these imports probe the machine, and raise anything
-                return False, f"{title} failed to load: {type(error).__name__}: {error}"
+                cause = error.__cause__ or error
+                return False, f"{title} failed to load: {type(cause).__name__}: {cause}"
 
         @wraps(load)
         def version() -> str:

@@ -53,7 +53,7 @@ def test_results_have_the_references_shapes_dtypes_and_strides(fusion, platform)
             continue
         assert layouts(result) == layouts(fusion.reference(**inputs)), case.name
         compared += 1
-    assert compared >= 2
+    assert compared
 
 
 @pytest.mark.parametrize("fusion", FUSIONS.values(), ids=FUSIONS)
@@ -126,6 +126,14 @@ def test_biased_routing_in_two_groups_is_refused_on_rocm(platform):
         )  # fmt: skip
 
 
+@pytest.mark.parametrize("platform", ["nvidia"], indirect=True)
+def test_mxfp4_is_refused_where_its_small_scales_saturate(platform):
+    x = torch.ones(2, 128).bfloat16()
+    with pytest.raises(Unavailable, match="scales below 1"):
+        fl.rms_norm_quant(x, x[0], eps=1e-6, quant="mxfp4", backend="aiter")
+
+
+@pytest.mark.parametrize("platform", ["rocm"], indirect=True)
 def test_an_aiter_that_lacks_an_entry_is_named_with_it(platform, monkeypatch):
     monkeypatch.delattr(
         sys.modules["aiter.ops.triton.quant.fused_mxfp4_quant"], "fused_rms_mxfp4_quant"

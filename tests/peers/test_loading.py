@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
+import torch._dynamo
 
 from fusedlib import peers
 from fusedlib.errors import Unavailable
@@ -61,6 +61,18 @@ def test_an_aiter_that_raises_on_import_becomes_a_reason(folder, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(Unavailable, match="aiter failed to load: RuntimeError: rocminfo not found"):
         load_aiter_from(folder, monkeypatch)
+
+
+def test_importing_aiter_leaves_dynamos_settings_alone(folder, monkeypatch):
+    install(folder, "aiter", "import torch; torch._dynamo.config.ignore_logger_methods = (print,)")
+    install(folder, "aiter/ops")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+
+    load_aiter_from(folder, monkeypatch)
+
+    del sys.modules["aiter"]
+    assert print not in torch._dynamo.config.ignore_logging_functions
 
 
 def test_a_failed_load_is_tried_once_and_leaves_the_environment_alone():

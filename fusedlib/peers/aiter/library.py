@@ -20,10 +20,13 @@ def load() -> str:
     folder = locate("aiter", GUIDE)
     need((folder / "ops").is_dir(), f"{folder} is PyPI's unrelated aiter, not AMD's: {GUIDE}")
     need(torch.cuda.is_available(), "aiter is installed, but needs a GPU")
-    if on_rocm():
-        import_module("aiter")
-    else:
-        _import_triton_only()
+    # Importing aiter overwrites this setting, which then breaks the log of every later compile.
+    config = import_module("torch._dynamo.config")
+    with config.patch(ignore_logging_functions=config.ignore_logging_functions):
+        if on_rocm():
+            import_module("aiter")
+        else:
+            _import_triton_only()
     found = next(iter(metadata.distributions(name="amd-aiter")), None)
     return "source checkout" if found is None else found.version
 

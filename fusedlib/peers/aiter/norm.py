@@ -23,6 +23,8 @@ def prepare(call: Norm, kv: Latent | None = None) -> Launch[Pair]:
     need(format.quant != "int8_per_token", "aiter truncates INT8 codes instead of rounding them")
     need(not format.ue8m0, "aiter has no float32 scales rounded to powers of two")
     need(call.scale_ub is None, "aiter's fused kernels take no scale_ub")
+    # It casts a negative exponent to uint8, which wraps on AMD GPUs but saturates on NVIDIA's.
+    need(format.quant != "mxfp4" or on_rocm(), "aiter's MXFP4 scales below 1 are wrong off ROCm")
     native = format.quant == "mxfp4" or format.fp8_dtype == fp8_dtype()
     need(native, f"aiter writes {fp8_dtype()} on this GPU, not {format.fp8_dtype}")
     if format.scale_layout == "column_aligned":
