@@ -59,7 +59,7 @@ class ModelOptions:
     """By default Triton, except for GSM8K and serving on the CPU: the interpreter is too slow."""
     logit_prompts: int | None = None
     logit_tokens: int | None = None
-    """Tokens compared in each prompt. By default all of 64 on a GPU, and 6 of 6 on the CPU."""
+    """Tokens compared in each prompt. By default all of 64 on a GPU, and 9 of 4 on the CPU."""
     problems: int = 200
     resume: Path | None = None
     """A folder that keeps GSM8K replies. By default they are kept only until the run ends."""
@@ -158,7 +158,7 @@ class ModelStudy:
 
     def _logits(self) -> Iterator[Logits]:
         engine, options = self._accuracy_engine(slots=1), self.options
-        prompts, tokens = (6, 6) if engine.device.type == "cpu" else (64, None)
+        prompts, tokens = (4, 9) if engine.device.type == "cpu" else (64, None)
         yield measure_logits(
             engine,
             self._on(engine, "triton"),
