@@ -67,6 +67,8 @@ def measure(
     jobs: Annotated[int, typer.Option(help="Processes that compile the benchmark.")] = 1,
     seed: int = 0,
     model: Annotated[str | None, typer.Option(help="For logits and GSM8K: name or folder.")] = None,
+    logit_prompts: Annotated[int | None, typer.Option(help="Prompts for logits.")] = None,
+    logit_tokens: Annotated[int | None, typer.Option(help="Tokens of each to compare.")] = None,
     problems: Annotated[int | None, typer.Option(help="GSM8K problems.")] = None,
     resume: Annotated[Path | None, typer.Option(help="A folder that keeps GSM8K replies.")] = None,
     speed_model: Annotated[str | None, typer.Option(help="For the step and serving.")] = None,
@@ -95,7 +97,7 @@ def measure(
             jobs=jobs, seed=seed, model=model, problems=problems, resume=resume,
             speed_model=speed_model, layers=layers, tensor_parallel=tp, workload=workload,
             scale=scale, prompts=prompts, slots=slots, rounds=rounds, seconds=seconds,
-            goodput=_limits(goodput),
+            goodput=_limits(goodput), logit_prompts=logit_prompts, logit_tokens=logit_tokens,
         )  # fmt: skip
         for part, reason in run.skipped.items():
             typer.echo(f"{name}: skipped {part}: {reason}", err=True)

@@ -1,7 +1,6 @@
 """What the quantising ops share: their format options, and passing a result through torch."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,18 +18,8 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 def default_fp8(x: Any) -> torch.dtype:
     """The FP8 type that the GEMMs of x's device take."""
     if torch.version.hip and isinstance(x, Tensor) and x.is_cuda:
-        return _rocm_fp8(x.device)
+        return _FP8[torch.cuda.get_device_properties(x.device).gcnArchName.startswith("gfx94")]
     return torch.float8_e4m3fn
-
-
-@torch.compiler.assume_constant_result
-def _rocm_fp8(device: torch.device) -> torch.dtype:
-    return _FP8[_architecture(device).startswith("gfx94")]
-
-
-@cache
-def _architecture(device: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(device).gcnArchName)
 
 
 def check_format(
