@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 
 def interpret_without_gpu() -> None:
@@ -13,3 +16,31 @@ def interpret_without_gpu() -> None:
 
     if "triton" not in sys.modules and not torch.cuda.is_available():
         os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+class Launch(NamedTuple):
+    """One launch of a kernel, as `watch` reports it."""
+
+    programs: int
+    tensors: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    """The arguments that follow the tensors."""
+    compiled: Any
+    again: Callable[[], Any]
+    """Repeats it through Triton's own dispatch."""
+
+
+watcher: ContextVar[list[Launch] | None] = ContextVar("watcher", default=None)
+
+
+def watch(call: Callable[[], Any]) -> tuple[Any, list[Launch]]:
+    """Run `call`, and return its result with the launches that it made."""
+    launches: list[Launch] = []
+    outer = watcher.get()
+    token = watcher.set(launches)
+    try:
+        return call(), launches
+    finally:
+        watcher.reset(token)
+        if outer is not None:
+            outer += launches

@@ -9,11 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, Plan, bucket, launch, schedule
-from fusedlib.kernels.target import block, prefetch, prefetch_span, wait
+from fusedlib.kernels.select_blocks import TAKEN, WORST, take_best, to_key, top_two
+from fusedlib.kernels.target import at_least, block, fast_exp, fast_inverse, larger, late, prefetch, wait
 
-TAKEN = tl.constexpr(-(2**31))  # below the key of every float
-NO_ID = tl.constexpr(2**31 - 1)
-WORST = tl.constexpr(float("-inf"))
+UNDERFLOW = tl.constexpr(-104.0)  # float32's exp is 0 from here down, so these logits tie
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,40 +30,29 @@ class RouterPlan(Plan):
 
 
 @block
-def to_key(x: tl.tensor) -> tl.tensor:
-    """An integer that orders as the float does. A warp finds the largest in one instruction."""
-    bits = x.to(tl.int32, bitcast=True)
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@block
-def nan_last(x: tl.tensor) -> tl.tensor:
-    return tl.where(x == x, x, WORST)
-
-
-@block
 def softmax_terms(row_ptr: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """The row's largest logit, and the inverse of its sum of exponentials."""
+    SLOTS: tl.constexpr = (P.experts + P.lanes - 1) // P.lanes
     logits: tl.tuple = ()
     top = tl.full((P.lanes,), WORST, tl.float32)
-    SLOTS: tl.constexpr = (P.experts + P.lanes - 1) // P.lanes
     for i in tl.static_range(SLOTS):
         ids = i * P.lanes + tl.arange(0, P.lanes)
         logits += (tl.load(row_ptr + ids, ids < P.experts, WORST).to(tl.float32),)
-        top = tl.maximum(top, logits[i])
-    top = to_key(tl.max(to_key(top), 0)).to(tl.float32, bitcast=True)  # its own inverse
-    total = tl.exp(logits[0] - top)
+        top = larger(top, logits[i])
+    top = to_key(tl.max(to_key(top), 0)).to(tl.float32, bitcast=True)  # to_key undoes itself
+    total = fast_exp(logits[0] - top, P)
     for i in tl.static_range(1, SLOTS):
-        total += tl.exp(logits[i] - top)
-    return top, 1.0 / tl.sum(total, 0)
+        total += fast_exp(logits[i] - top, P)
+    return top, fast_inverse(tl.sum(total, 0), P)
 
 
 @block
-def load_scores(
-    row_ptr: tl.tensor, ids: tl.tensor, real: tl.tensor, terms: tl.tuple, P: tl.constexpr
-) -> tl.tensor:
-    logits = tl.load(row_ptr + ids, real, 0.0).to(tl.float32)
-    return tl.exp(logits - terms[0]) * terms[1] if P.softmax else 1.0 / (1.0 + tl.exp(-logits))
+def score(logits: tl.tensor, terms: tl.tuple, P: tl.constexpr) -> tl.tensor:
+    if P.softmax:
+        scores = fast_exp(logits - terms[0], P) * terms[1]
+    else:
+        scores = fast_inverse(1.0 + fast_exp(-logits, P), P)
+    return scores
 
 
 @block
@@ -76,34 +64,16 @@ def load_choice(
     terms: tl.tuple,
     P: tl.constexpr,
 ) -> tl.tensor:
-    """The scores that choose experts: biased, with NaN last."""
-    choice = load_scores(row_ptr, ids, real, terms, P)
+    """Numbers that order the experts as their biased scores do, with NaN last."""
+    logits = tl.load(row_ptr + ids, real, WORST).to(tl.float32)
     if bias_ptr is not None:
-        choice += tl.load(bias_ptr + ids, real, 0.0).to(tl.float32)
-    return nan_last(choice)
-
-
-@block
-def take_best(keys: tl.tuple, ids: tl.tuple, COUNT: tl.constexpr, P: tl.constexpr) -> tl.tensor:
-    """Lane i of the result holds the id with the i-th largest key. The lower id wins a tie."""
-    lane = tl.arange(0, P.lanes)
-    SLOTS: tl.constexpr = len(keys)
-    winners = tl.full((P.lanes,), 0, tl.int32)
-    for rank in tl.range(COUNT, loop_unroll_factor=min(COUNT, 8)):
-        best = keys[0]
-        for i in tl.static_range(1, SLOTS):
-            best = tl.maximum(best, keys[i])
-        best = tl.max(best, 0)
-        tied = tl.where(keys[0] == best, ids[0], NO_ID)
-        for i in tl.static_range(1, SLOTS):
-            tied = tl.minimum(tied, tl.where(keys[i] == best, ids[i], NO_ID))
-        winner = tl.min(tied, 0)
-        winners = tl.where(lane == rank, winner, winners)
-        left: tl.tuple = ()
-        for i in tl.static_range(SLOTS):
-            left += (tl.where(ids[i] == winner, TAKEN, keys[i]),)
-        keys = left
-    return winners
+        bias = tl.load(bias_ptr + ids, real, 0.0).to(tl.float32)
+        choice = at_least(score(logits, terms, P) + bias, WORST)
+    elif P.softmax:  # choosing need not wait for the sum
+        choice = at_least(logits - terms[0] + 0.0, UNDERFLOW)
+    else:
+        choice = at_least(score(logits, terms, P), WORST)
+    return choice
 
 
 @block
@@ -125,42 +95,46 @@ def best_groups(
         second = second if first == 0 else tl.maximum(second, tl.minimum(best, choice))
         best = choice if first == 0 else tl.maximum(best, choice)
 
-    score = tl.max(best, 1)
-    if bias_ptr is not None:
-        leads = best == score[:, None]
-        runner_up = tl.max(tl.where(leads, second, best), 1)
-        score = nan_last(score + tl.where(tl.sum(leads.to(tl.int32), 1) > 1, score, runner_up))
+    if bias_ptr is None:
+        scores = tl.max(best, 1)
+    else:
+        leader, runner_up = top_two(best, second)
+        scores = at_least(leader + runner_up, WORST)
     # Spread over the whole warp again, since only a full warp reduces in one instruction.
-    keys = tl.reshape(tl.broadcast_to(to_key(score)[:, None], (GROUPS, STEP)), (GROUPS * STEP,))
+    keys = tl.reshape(tl.broadcast_to(to_key(scores)[:, None], (GROUPS, STEP)), (GROUPS * STEP,))
     ids = tl.arange(0, GROUPS * STEP) // STEP  # groups that only pad lose every tie
-    return take_best((keys,), (ids,), P.kept_groups, P)
+    return take_best((keys,), (ids,), P.kept_groups, P.lanes)
 
 
 @block
-def route(row_ptr: tl.tensor, bias_ptr: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """One token's expert ids and their weights, one a lane.
+def route(row_ptr: tl.tensor, bias_ptr: tl.tensor, OUT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """One token's expert ids and their weights, as vectors of OUT.
 
     Scores are recomputed from logits in L1, which is cheaper than moving them between lanes.
     """
     SIZE: tl.constexpr = P.experts // P.groups
-    lane = tl.arange(0, P.lanes)
     terms = softmax_terms(row_ptr, P) if P.softmax else None
     if P.groups > 1:
         kept = best_groups(row_ptr, bias_ptr, terms, P)
     keys: tl.tuple = ()
     candidates: tl.tuple = ()
     for i in tl.static_range((SIZE * P.kept_groups + P.lanes - 1) // P.lanes):
-        ids = i * P.lanes + lane
+        ids = i * P.lanes + tl.arange(0, P.lanes)
         real = ids < P.kept_groups * SIZE
         if P.groups > 1:
             ids = tl.gather(kept, tl.minimum(ids // SIZE, P.lanes - 1), 0) * SIZE + ids % SIZE
         choice = load_choice(row_ptr, bias_ptr, ids, real, terms, P)
         keys += (tl.where(real, to_key(choice), TAKEN),)
         candidates += (ids,)
-    ids = take_best(keys, candidates, P.top_k, P)
-    weights = tl.where(lane < P.top_k, load_scores(row_ptr, ids, lane < P.top_k, terms, P), 0.0)
+    ids = take_best(keys, candidates, P.top_k, OUT)
+    late(P)
+
+    if P.softmax and P.renormalize and bias_ptr is None:
+        terms = (terms[0], 1.0)  # the sum cancels, so it is never computed
+    weights = score(tl.load(row_ptr + ids).to(tl.float32), terms, P)
+    weights = tl.where(tl.arange(0, OUT) < P.top_k, weights, 0.0)
     if P.renormalize:
-        weights /= tl.sum(weights, 0) + 1e-20
+        weights *= fast_inverse(tl.sum(weights, 0) + 1e-20, P)
     return ids, weights
 
 
@@ -180,20 +154,19 @@ def grouped_topk_kernel(
 ) -> None:
     """One warp per program and token, with no shared memory and no barrier."""
     first = tl.program_id(0).to(tl.int64) * P.rows
-    mine = tl.minimum(first + tl.arange(0, P.rows), tokens - 1)[:, None]
-    prefetch_span(logits_ptr + mine * logits_stride, P.experts, P)
+    soon = first + P.ahead + tl.arange(0, P.rows)[:, None]
+    prefetch(logits_ptr + soon * logits_stride, P.experts, soon < tokens, P)
     if bias_ptr is not None:
-        prefetch_span(bias_ptr, P.experts, P)
-    if padding_ptr is not None:
-        prefetch(padding_ptr + mine * padding_stride, P)
+        prefetch(bias_ptr, P.experts, first == 0, P)
     wait(P)
 
-    lane = tl.arange(0, P.lanes)
+    OUT: tl.constexpr = triton.next_power_of_2(P.top_k + P.shared)
+    lane = tl.arange(0, OUT)
     for i in range(P.rows):
-        token = tl.minimum(first + i, tokens - 1)  # a spare turn repeats the last token
+        token = first if P.rows == 1 else tl.minimum(first + i, tokens - 1)  # repeats the last
         if padding_ptr is not None:
             padded = tl.load(padding_ptr + token * padding_stride)
-        ids, weights = route(logits_ptr + token * logits_stride, bias_ptr, P)
+        ids, weights = route(logits_ptr + token * logits_stride, bias_ptr, OUT, P)
         weights = tl.where(lane < P.top_k, weights * scale, shared_weight)
         ids = tl.where(lane < P.top_k, ids, P.experts - P.top_k + lane)
         if padding_ptr is not None:
@@ -229,7 +202,7 @@ def plan(
         softmax=softmax,
         renormalize=renormalize,
         rows=rows,
-        lanes=triton.next_power_of_2(max(32, groups, top_k + shared)),
+        lanes=triton.next_power_of_2(max(32, groups)),
     )
 
 
@@ -258,8 +231,7 @@ def grouped_topk(
         grouped_topk_kernel,
         -(-tokens // p.rows),
         (logits, bias, padding, weights, ids),
-        (logits.stride(0), 0 if padding is None else padding.stride(0)),
-        (tokens, scale, shared_weight),
+        (logits.stride(0), 0 if padding is None else padding.stride(0), tokens, scale, shared_weight),
         p,
     )
     return weights, ids

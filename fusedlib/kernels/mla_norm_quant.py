@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, bucket, launch
-from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row
+from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row, prefetch_row
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
-from fusedlib.kernels.target import prefetch, prefetch_span, wait
+from fusedlib.kernels.target import prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
@@ -21,6 +21,8 @@ class MlaPlan(NormPlan):
     """The query latent's plan, with the key-value latent's inside it."""
 
     kv: NormPlan
+    programs: int
+    """Per token. The last one normalises kv, on its own or after its share of q."""
 
 
 @triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride", "tokens"])
@@ -43,35 +45,31 @@ def mla_norm_quant_kernel(
     kv_eps: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """Per token, P.parts programs for q and one for kv. Reads both straight from their slices."""
+    """P.programs programs per token. Reads both straight from their slices."""
     KV: tl.constexpr = P.kv
-    token = (tl.program_id(0) // (P.parts + 1)).to(tl.int64)
-    part = tl.program_id(0) % (P.parts + 1)
+    token = (tl.program_id(0) // P.programs).to(tl.int64)
+    part = tl.program_id(0) % P.programs
     if P.shuffled_columns:  # noqa: SIM102
         if token >= tokens:
             wait(P)
-            pad_shuffled(scales_ptr, tl.program_id(0) - tokens * (P.parts + 1), tokens, P)
+            pad_shuffled(scales_ptr, tl.program_id(0) - tokens * P.programs, tokens, P)
             return
 
-    q_ptr += token * q_stride
-    kv_ptr += token * kv_stride
     if part < P.parts:
-        prefetch_span(q_ptr, P.width, P)
-        prefetch_span(q_weight_ptr, P.width, P)
-        if scale_ptr is not None:
-            prefetch(scale_ptr, P)
+        prefetch_row(q_ptr, q_stride, token, part, tokens, P)
+        prefetch(q_weight_ptr, P.width, tl.program_id(0) == 0, P)
         wait(P)
         norm_row(
-            q_ptr, None, q_weight_ptr, scale_ptr, values_ptr, scales_ptr, None, q_normed_ptr,
-            token, part, scale_token_stride, scale_group_stride, eps, P,
+            q_ptr + token * q_stride, None, q_weight_ptr, scale_ptr, values_ptr, scales_ptr, None,
+            q_normed_ptr, token, part, scale_token_stride, scale_group_stride, eps, P,
         )  # fmt: skip
-    else:
-        prefetch_span(kv_ptr, KV.width, P)
-        prefetch_span(kv_weight_ptr, KV.width, P)
+    if part == P.programs - 1:
+        prefetch_row(kv_ptr, kv_stride, token, 0, tokens, KV)
+        prefetch(kv_weight_ptr, KV.width, token == 0, P)
         wait(P)
         norm_row(
-            kv_ptr, None, kv_weight_ptr, None, None, None, None, kv_normed_ptr,
-            token, 0, 0, 0, kv_eps, KV,
+            kv_ptr + token * kv_stride, None, kv_weight_ptr, None, None, None, None,
+            kv_normed_ptr, token, 0, 0, 0, kv_eps, KV,
         )  # fmt: skip
 
 
@@ -81,7 +79,7 @@ def plan(device: torch.device, tokens: int, width: int, kv_width: int, format: F
     warps = min(max(triton.next_power_of_2(max(width, kv_width)) // 1024, 1), 16)
     shape: dict[str, Any] = {"warps": TUNE.get("warps", warps), "per_thread": TUNE.get("per_thread", 8), "overlap": tokens <= 1024}
     q = norm_plan(device, width, format, split=TUNE.get("split", tokens <= 64), **shape)
-    return MlaPlan(**vars(q), kv=norm_plan(device, kv_width, None, split=False, **shape))
+    return MlaPlan(**vars(q), programs=q.parts + TUNE.get("apart", 1), kv=norm_plan(device, kv_width, None, split=False, **shape))
 
 
 def mla_norm_quant(
@@ -105,10 +103,9 @@ def mla_norm_quant(
     scales = out.scales if scale is None else None
     launch(
         mla_norm_quant_kernel,
-        tokens * (p.parts + 1) + padding_programs(tokens, format),
+        tokens * p.programs + padding_programs(tokens, format),
         (q, kv, q_weight, kv_weight, scale, out.values, scales, out.normed, kv_out),
-        (q.stride(0), kv.stride(0)),
-        (*(out.scales.stride() if p.group else (0, 0)), tokens, eps, kv_eps),
+        (q.stride(0), kv.stride(0), *(out.scales.stride() if p.group else (0, 0)), tokens, eps, kv_eps),
         p,
     )
     return out, kv_out

@@ -14,7 +14,7 @@ from fusedlib.kernels.quant_blocks import (
     store_groups,
     store_row_codes,
 )
-from fusedlib.kernels.target import add, block, larger, narrow, peak, sum_and_peak
+from fusedlib.kernels.target import add, block, larger, late, narrow, peak, prefetch, sum_and_peak
 from fusedlib.reference.formats import Format
 
 
@@ -68,6 +68,14 @@ def load_tiles(ptr: tl.tensor, part: tl.tensor, COUNT: tl.constexpr, P: tl.const
         else:
             tiles += (tl.load(ptr + columns),)
     return tiles
+
+
+@block
+def prefetch_row(
+    ptr: tl.tensor, stride: tl.tensor, token: tl.tensor, part: tl.tensor, tokens: tl.tensor, P: tl.constexpr
+) -> None:
+    if ptr is not None:
+        prefetch(ptr + (token + P.ahead) * stride, P.width, (part == 0) & (token + P.ahead < tokens), P)
 
 
 @block
@@ -132,6 +140,7 @@ def norm_row(
         total = tl.sum(squares, 0)
     inverse_rms = tl.rsqrt(total * (1.0 / P.width) + eps)
 
+    late(P)
     if P.per_token:
         amax = narrow(largest * inverse_rms, T).to(tl.float32)
         if limit_ptr is not None:

@@ -17,7 +17,7 @@ from fusedlib.kernels.rotary_blocks import (
     rotate,
     store_pairs,
 )
-from fusedlib.kernels.target import choose, prefetch_span, wait
+from fusedlib.kernels.target import choose, prefetch, wait
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -42,9 +42,10 @@ def qk_norm_rope_kernel(
     weight_ptr = choose(head < P.q_heads, q_weight_ptr, k_weight_ptr, P)
 
     position_ptr = positions_ptr + token * position_stride
-    prefetch_span(source, P.channels, P)
-    prefetch_span(weight_ptr, P.channels, P)
-    prefetch_angles(table_ptr, position_ptr, table_stride, table_rows, P)
+    prefetch(source, P.channels, live, P)
+    prefetch(q_weight_ptr, P.channels, tl.program_id(0) == 0, P)
+    prefetch(k_weight_ptr, P.channels, tl.program_id(0) == 0, P)
+    prefetch_angles(table_ptr, position_ptr, head == 0, table_stride, table_rows, P)
     wait(P)
     position = tl.load(position_ptr).to(tl.int64)
     a, b = load_pairs(source, P)
@@ -87,8 +88,7 @@ def qk_norm_rope(
         qk_norm_rope_kernel,
         -(-tokens * p.heads // p.rows),
         (qkv, out, q_weight, k_weight, positions, table),
-        (qkv.stride(0), positions.stride(0), table.stride(0)),
-        (tokens, table_rows, eps),
+        (qkv.stride(0), positions.stride(0), table.stride(0), tokens, table_rows, eps),
         p,
     )
     return qkv if out is None else out

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from fusedlib.kernels.launch import Plan
-from fusedlib.kernels.target import block, divide, e4m3_bits, larger, scatter, target
+from fusedlib.kernels.target import block, divide, e4m3_bits, fast_inverse, larger, scatter, target
 from fusedlib.reference.formats import Format, round_up
 
 # Adding 1.5 * 2**23 leaves a small float's nearest integer, ties to even, in its low bits.
@@ -49,9 +49,9 @@ def quant_fields(device: torch.device, width: int, format: Format | None) -> dic
 
 
 @block
-def reciprocal(x: tl.tensor) -> tl.tensor:
+def reciprocal(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """1 / x, correctly rounded, without the slow branch of a full division."""
-    return divide(1.0, x, 1.0 / x)
+    return divide(1.0, x, fast_inverse(x, P))
 
 
 @block
@@ -69,7 +69,7 @@ def store_row_codes(
     y: tl.tensor, scale: tl.tensor, values_ptr: tl.tensor, columns: tl.tensor, P: tl.constexpr
 ) -> None:
     """Store y / scale as FP8 or INT8, for one scale that serves the whole row."""
-    inverse = reciprocal(scale)
+    inverse = reciprocal(scale, P)
     scaled = divide(y, scale, inverse) if P.per_token else y * inverse
     if P.quant == "int8_per_token":
         codes = (tl.where(scaled == scaled, scaled, 0.0) + ROUND).to(tl.int32, bitcast=True)
@@ -105,7 +105,7 @@ def store_groups(
         tl.store(values_ptr + columns, (low & 15) | (high << 4), columns < P.width // 2)
     else:
         scales = dynamic_scale(amax, P)
-        codes = tl.reshape(e4m3_bits(grouped * reciprocal(scales)[:, None], P), (BLOCK,))
+        codes = tl.reshape(e4m3_bits(grouped * reciprocal(scales, P)[:, None], P), (BLOCK,))
         columns = first + tl.arange(0, BLOCK)
         tl.store(values_ptr + columns, codes, columns < P.width)
 
@@ -124,10 +124,11 @@ def e2m1_bits(y: tl.tensor, inverse: tl.tensor) -> tl.tensor:
 
     The code of a size s is the least of 2s, s + 2, s / 2 + 4 and 7, rounded.
     """
-    size = tl.abs(y) * inverse
-    fine = tl.minimum(size * 2.0 + ROUND, size + (ROUND + 2))
-    coarse = tl.minimum(size * 0.5 + (ROUND + 4), ROUND + 7)
-    code = tl.minimum(fine, coarse).to(tl.int32, bitcast=True)
+    size = tl.abs(y)
+    fine = (size * inverse + ROUND / 2).to(tl.int32, bitcast=True) + (1 << 23)  # counts halves
+    middle = (size * inverse + (ROUND + 2)).to(tl.int32, bitcast=True)
+    coarse = (size * (inverse * 0.5) + (ROUND + 4)).to(tl.int32, bitcast=True)
+    code = tl.minimum(tl.minimum(tl.minimum(fine, middle), coarse), 0x4B400007)  # ROUND + 7
     return code | ((y.to(tl.int32, bitcast=True) >> 28) & 8)
 
 

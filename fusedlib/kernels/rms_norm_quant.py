@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, bucket, launch
-from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row
+from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row, prefetch_row
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
-from fusedlib.kernels.target import prefetch, prefetch_span, wait
+from fusedlib.kernels.target import prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
@@ -42,14 +42,14 @@ def rms_norm_quant_kernel(
             pad_shuffled(scales_ptr, tl.program_id(0) - tokens * P.parts, tokens, P)
             return
 
+    prefetch_row(x_ptr, x_stride, token, part, tokens, P)
+    prefetch_row(residual_ptr, residual_stride, token, part, tokens, P)
+    prefetch(weight_ptr, P.width, tl.program_id(0) == 0, P)
+    if limit_ptr is not None:
+        prefetch(limit_ptr, 1, tl.program_id(0) == 0, P)
     x_ptr += token * x_stride
-    prefetch_span(x_ptr, P.width, P)
-    prefetch_span(weight_ptr, P.width, P)
     if residual_ptr is not None:
         residual_ptr += token * residual_stride
-        prefetch_span(residual_ptr, P.width, P)
-    if limit_ptr is not None:
-        prefetch(limit_ptr, P)
     wait(P)
     norm_row(
         x_ptr, residual_ptr, weight_ptr, limit_ptr, values_ptr, scales_ptr, summed_ptr, normed_ptr,
@@ -89,8 +89,7 @@ def rms_norm_quant(
         rms_norm_quant_kernel,
         tokens * p.parts + padding_programs(tokens, format),
         (x, residual, weight, limit, out.values, scales, out.residual, out.normed),
-        (x.stride(0), 0 if residual is None else residual.stride(0)),
-        (*(out.scales.stride() if p.group else (0, 0)), tokens, eps),
+        (x.stride(0), 0 if residual is None else residual.stride(0), *(out.scales.stride() if p.group else (0, 0)), tokens, eps),
         p,
     )
     return out

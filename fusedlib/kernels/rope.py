@@ -17,7 +17,7 @@ from fusedlib.kernels.rotary_blocks import (
     rotate,
     store_pairs,
 )
-from fusedlib.kernels.target import choose, prefetch_span, wait
+from fusedlib.kernels.target import choose, prefetch, wait
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -54,8 +54,8 @@ def rope_kernel(
     source += read
 
     position_ptr = positions_ptr + token * position_stride
-    prefetch_span(source, P.channels, P)
-    prefetch_angles(table_ptr, position_ptr, table_stride, table_rows, P)
+    prefetch(source, P.channels, live, P)
+    prefetch_angles(table_ptr, position_ptr, head == 0, table_stride, table_rows, P)
     wait(P)
     position = tl.load(position_ptr).to(tl.int64)
     if offsets_ptr is not None:
@@ -97,9 +97,7 @@ def rope(
             *((0, 0) if k is None else k.stride()[:2]),
             positions.stride(0),
             0 if offsets is None else offsets.stride(0),
-            table.stride(0),
-        ),
-        (tokens, table_rows),
+            table.stride(0), tokens, table_rows),
         p,
     )
     return (q, k) if q_out is None else (q_out, k_out)

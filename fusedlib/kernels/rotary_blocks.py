@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusedlib.kernels.launch import TUNE, Plan, schedule
-from fusedlib.kernels.target import block, narrow, peek, prefetch, prefetch_span
+from fusedlib.kernels.target import block, narrow, late, peek, prefetch
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ def rotary_plan(
         channels=channels,
         half=rotary_dim // 2,
         neox=style == "neox",
-        rows=max(warps * 32 * per_thread // pairs, 1),
+        rows=max(warps * 32 * per_thread // pairs, 2),
         pairs=pairs,
         aligned=aligned,
         guess=TUNE.get("guess", True),
@@ -111,6 +111,7 @@ def store_pairs(
 def prefetch_angles(
     table_ptr: tl.tensor,
     position_ptr: tl.tensor,
+    first_head: tl.tensor,
     table_stride: tl.tensor,
     table_rows: tl.tensor,
     P: tl.constexpr,
@@ -118,9 +119,9 @@ def prefetch_angles(
     """Prefetch the table row that each token will probably need. A stale guess only costs time."""
     if P.prefetch and P.guess:
         guess = tl.minimum(tl.maximum(peek(position_ptr), 0), table_rows - 1)
-        prefetch_span(table_ptr + guess.to(tl.int64) * table_stride, 2 * P.half, P)
+        prefetch(table_ptr + guess.to(tl.int64) * table_stride, 2 * P.half, first_head, P)
     else:
-        prefetch(position_ptr, P)
+        prefetch(position_ptr, 1, first_head, P)
 
 
 @block
@@ -142,6 +143,7 @@ def load_angles(
 
 @block
 def rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    late(P)
     turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
     if P.channels > 2 * P.half:
         turns = tl.arange(0, P.pairs)[None, :] < P.half

@@ -45,24 +45,29 @@ def block(function: Callable[..., Any]) -> Any:
 
 
 @block
-def prefetch(pointers: tl.tensor, P: tl.constexpr) -> None:
-    """Start bringing these addresses into L2.
+def prefetch(pointer: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor, P: tl.constexpr) -> None:
+    """Start bringing COUNT elements into L2, from one pointer or from each in a column.
 
     Unlike a load, this is safe before `wait`: L2 is coherent, so a later write still wins.
+    An SM issues one lane's request a cycle, so no two lanes may ask for the same line.
     """
     if P.prefetch:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
-        )
-
-
-@block
-def prefetch_span(pointer: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> None:
-    """Prefetch COUNT elements from `pointer`, which may be a scalar or a column of pointers."""
-    if P.prefetch:
-        STEP: tl.constexpr = P.prefetch * 8 // pointer.dtype.element_ty.primitive_bitwidth
-        lines = tl.arange(0, triton.next_power_of_2((COUNT + STEP - 1) // STEP))
-        prefetch(pointer + tl.minimum(lines * STEP, COUNT - 1), P)
+        BYTES: tl.constexpr = (COUNT * pointer.dtype.element_ty.primitive_bitwidth + 7) // 8
+        LANES: tl.constexpr = max(P.warps * 32 // pointer.numel, 1)
+        lane = tl.arange(0, LANES)
+        start = pointer.to(tl.int64)
+        if P.prefetch == 1:
+            tl.inline_asm_elementwise(
+                "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+                "=r,l,r,r", [start & -16, tl.full((LANES,), (BYTES + 15) // 16 * 16, tl.int32), (wanted & (lane == 0)).to(tl.int32)], tl.int32, is_pure=False, pack=1,
+            )
+        else:
+            for first in tl.static_range(0, BYTES, LANES * 128):
+                offset = first + lane * 128
+                tl.inline_asm_elementwise(
+                    "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+                    "=r,l,r", [start + offset, (wanted & (offset < BYTES)).to(tl.int32)], tl.int32, is_pure=False, pack=1,
+                )
 
 
 @block
@@ -79,12 +84,44 @@ def peek(pointers: tl.tensor) -> tl.tensor:
 @block
 def wait(P: tl.constexpr) -> None:
     """Wait until the previous kernel's writes are visible. No load or store may come before."""
-    if P.pdl == 1:
+    if P.pdl == 1 or P.pdl == 5:
         tl.extra.cuda.gdc_launch_dependents()
-    if P.pdl:
+    if P.pdl and P.pdl != 5:
         tl.extra.cuda.gdc_wait()
     if P.pdl == 2:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@block
+def late(P: tl.constexpr) -> None:
+    if P.pdl == 4:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@block
+def fast_inverse(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """1 / x within one ulp. NVIDIA needs one instruction if subnormals may count as zero."""
+    if P.ptx:
+        inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        inverse = 1.0 / x
+    return inverse
+
+
+@block
+def fast_exp(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """exp(x), with a subnormal result flushed to zero."""
+    if P.ptx:
+        power = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, is_pure=True, pack=1)
+    else:
+        power = tl.exp(x)
+    return power
+
+
+@block
+def at_least(x: tl.tensor, floor: tl.constexpr) -> tl.tensor:
+    """max(x, floor), with NaN becoming the floor. Some interpreters' maximum keeps NaN."""
+    return tl.where(x > floor, x, floor) if INTERPRETED else tl.maximum(x, floor)
 
 
 @block
@@ -166,13 +203,17 @@ def _add_and_larger(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> t
 
 @block
 def peak(sizes: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The largest of non-negative floats. Their bits order as integers, with NaN on top."""
-    return tl.max(sizes.to(tl.int32, bitcast=True), axis).to(tl.float32, bitcast=True)
+    """The largest of non-negative floats, or NaN. The interpreter is slow at custom reductions."""
+    if INTERPRETED:  # the bits order as integers, with NaN on top
+        largest = tl.max(sizes.to(tl.int32, bitcast=True), axis).to(tl.float32, bitcast=True)
+    else:
+        largest = tl.reduce(sizes, axis, larger)
+    return largest
 
 
 @block
 def sum_and_peak(terms: tl.tensor, sizes: tl.tensor) -> tl.tuple:
-    """Two reductions behind one set of barriers. The interpreter is slow at custom ones."""
+    """Two reductions behind one set of barriers."""
     if INTERPRETED:
         total, largest = tl.sum(terms, 0), peak(sizes, 0)
     else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.ops.replay import replaying
 
 BACKENDS = ("triton", "aiter", "reference")
 SHAPES = "shapes only"
@@ -24,14 +25,22 @@ _library = torch.library.Library("fusedlib", "FRAGMENT")
 
 
 def register(name: str, body: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Any:
-    """Make `body` torch.ops.fusedlib.<name>. Its last argument must be the back end.
+    """Make `body` torch.ops.fusedlib.<name>. It takes tensors first and the back end last.
 
     Returns a function that goes through the op whenever something may be tracing. A plain eager
     call skips torch's dispatcher, which would cost as much as launching the kernel.
     """
     schema = torch.library.infer_schema(body, mutates_args=mutates)
     _library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    _library.impl(name, body, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.fusedlib, name).default
+    tensors = [a.name for a in op._schema.arguments if "Tensor" in str(a.type)]
+    key = (name.rstrip("_"), "triton")
+
+    def count() -> None:
+        calls[key] += 1
+
+    run = replaying(body, len(tensors), [tensors.index(name) for name in mutates], count)
+    _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
 
     @torch.library.register_fake(f"fusedlib::{name}", lib=_library)
@@ -39,14 +48,12 @@ def register(name: str, body: Callable[..., Any], mutates: tuple[str, ...] = ())
         _check_backend(args[-1])
         return body(*args[:-1], SHAPES)
 
-    op = getattr(torch.ops.fusedlib, name).default
-
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             return op(*args)
-        if isinstance(args[0], Tensor) and (type(args[0]) is not Tensor or args[0].is_meta):
+        if (type(args[0]) is not Tensor or args[0].is_meta) and isinstance(args[0], Tensor):
             return op(*args)
-        return body(*args)
+        return run(*args)
 
     return call
 

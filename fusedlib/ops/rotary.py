@@ -192,9 +192,9 @@ def _check_rope(
         )
     if k is not None:
         check_rows("k", k, (q.dtype,), q.device)
-        if k.dim() != len(shape) or k.shape[:-2] != shape[:-2] or k.shape[-1] != shape[-1]:
+        if k.shape[:-2] != shape[:-2] or k.dim() < 2 or k.shape[-1] != shape[-1] or not k.shape[-2]:
             raise InputError(
-                f"k must differ from q {list(shape)} only in its heads; got {list(k.shape)}"
+                f"k must differ from q {list(shape)} only in its heads, and have one; got {list(k.shape)}"
             )
     return _check_angles(positions, offsets, table, style, q, 2, shape[-1], backend)
 

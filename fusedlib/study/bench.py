@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from fusedlib.errors import FusedlibError
 from fusedlib.evidence.kernel_records import OURS, HostCost, Mode, Timing
 from fusedlib.fusions.fusion import Adapter, Case, Fusion, Inputs
+from fusedlib.kernels import watch
 from fusedlib.study.awkward import PLAIN
 from fusedlib.study.check import Kernel, check_one
 from fusedlib.study.gpu_lock import gpu_turn
@@ -98,15 +99,13 @@ def time_point(point: Point) -> list[Timing]:
 @torch.no_grad()
 def host_cost(point: Point) -> HostCost:
     """What one call costs the host, with no CUDA graph. Only the peers' outputs are ready-made."""
-    from fusedlib.kernels.launch import bare_launches
-
     with gpu_turn(timed=False):
         inputs, kernel = point.inputs(), point.kernels[OURS]
         calls = {name: adapter(**inputs) for name, adapter in _checked(point)[0].items()}
-        if launches := bare_launches(calls[OURS]):
+        if launches := watch(calls[OURS])[1]:
             compiled = torch.compile(lambda given: kernel(**given), fullgraph=True, dynamic=False)
             compiled(inputs)
-            calls |= {"triton": launches[0], f"{OURS}/compiled": partial(compiled, inputs)}
+            calls |= {"triton": launches[0].again, f"{OURS}/compiled": partial(compiled, inputs)}
     with gpu_turn(timed=True):
         return HostCost(point.case.name, time_host(calls, ROUNDS))
 
