@@ -77,12 +77,13 @@ def _task() -> Any:
     import yaml
     from lm_eval.api.task import ConfigurableTask
 
-    def local(**_: object) -> Any:
-        splits = {s: datasets.Dataset.from_list(read_problems(s)) for s in ("train", "test")}
-        return datasets.DatasetDict(splits)
+    class Local(ConfigurableTask):
+        def download(self, *_: object, **__: object) -> None:
+            splits = {s: datasets.Dataset.from_list(read_problems(s)) for s in ("train", "test")}
+            self.dataset = datasets.DatasetDict(splits)
 
     config = yaml.safe_load((resources.files("lm_eval") / "tasks/gsm8k/gsm8k.yaml").read_text())
-    task = ConfigurableTask(config={**config, "custom_dataset": local})
+    task = Local(config=config)
     task.set_fewshot_seed(_FEWSHOT_SEED)
     return task
 
