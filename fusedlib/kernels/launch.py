@@ -37,12 +37,12 @@ def bucket(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
-def aligned(a: Tensor, b: Tensor | None) -> bool:
-    return not (a.data_ptr() | (0 if b is None else b.data_ptr())) & 15
+def aligned(*tensors: Tensor | None) -> bool:
+    return all(t is None or t.data_ptr() % 16 == 0 for t in tensors)
 
 
 def launch(
-    kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple[float, ...], plan: Plan
+    kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple[Any, ...], plan: Plan
 ) -> None:
     """Run `kernel(*tensors, *scalars, plan)`. Any tensor but the first may be None."""
     if not programs:

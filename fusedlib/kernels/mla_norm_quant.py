@@ -10,17 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, bucket, launch
-from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row, prefetch_row
+from fusedlib.kernels.norm_blocks import norm_row
+from fusedlib.kernels.row_blocks import RowPlan, prefetch_row, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
 from fusedlib.kernels.target import prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
 @dataclass(frozen=True, eq=False)
-class MlaPlan(NormPlan):
+class MlaPlan(RowPlan):
     """The query latent's plan, with the key-value latent's inside it."""
 
-    kv: NormPlan
+    kv: RowPlan
     programs: int
     """Per token. The last one normalises kv, on its own or after its share of q."""
 
@@ -61,7 +62,7 @@ def mla_norm_quant_kernel(
         wait(P)
         norm_row(
             q_ptr + token * q_stride, None, q_weight_ptr, scale_ptr, values_ptr, scales_ptr, None,
-            q_normed_ptr, token, part, scale_token_stride, scale_group_stride, eps, P,
+            q_normed_ptr, token, part, scale_token_stride, scale_group_stride, eps, False, P,
         )  # fmt: skip
     if part == P.programs - 1:
         prefetch_row(kv_ptr, kv_stride, token, 0, tokens, KV)
@@ -69,7 +70,7 @@ def mla_norm_quant_kernel(
         wait(P)
         norm_row(
             kv_ptr + token * kv_stride, None, kv_weight_ptr, None, None, None, None,
-            kv_normed_ptr, token, 0, 0, 0, kv_eps, KV,
+            kv_normed_ptr, token, 0, 0, 0, kv_eps, False, KV,
         )  # fmt: skip
 
 
@@ -78,8 +79,8 @@ def plan(device: torch.device, tokens: int, width: int, kv_width: int, format: F
     """The launch rule."""
     warps = min(max(triton.next_power_of_2(max(width, kv_width)) // 1024, 1), 16)
     shape: dict[str, Any] = {"warps": TUNE.get("warps", warps), "per_thread": TUNE.get("per_thread", 8), "overlap": tokens <= 1024}
-    q = norm_plan(device, width, format, split=TUNE.get("split", tokens <= 64), **shape)
-    return MlaPlan(**vars(q), programs=q.parts + TUNE.get("apart", 1), kv=norm_plan(device, kv_width, None, split=False, **shape))
+    q = row_plan(device, width, format, split=TUNE.get("split", tokens <= 64), **shape)
+    return MlaPlan(**vars(q), programs=q.parts + TUNE.get("apart", 1), kv=row_plan(device, kv_width, None, split=False, **shape))
 
 
 def mla_norm_quant(

@@ -12,6 +12,7 @@ from fusedlib.kernels.rotary_blocks import (
     load_angles,
     load_pairs,
     my_heads,
+    normalize,
     prefetch_angles,
     rotary_plan,
     rotate,
@@ -49,11 +50,11 @@ def qk_norm_rope_kernel(
     wait(P)
     position = tl.load(position_ptr).to(tl.int64)
     a, b = load_pairs(source, P)
-    weight_a, weight_b = load_pairs(weight_ptr, P)
+    weights = load_pairs(weight_ptr, P)
     cos, sin = load_angles(table_ptr, position, table_stride, table_rows, P)
 
-    inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] * (1.0 / P.channels) + eps)
-    new_a, new_b = rotate(a * weight_a * inverse_rms, b * weight_b * inverse_rms, cos, sin, P)
+    new_a, new_b = normalize(a, b, weights, eps, P)
+    new_a, new_b = rotate(new_a, new_b, cos, sin, P)
     if out_ptr is None:
         store_pairs(source, new_a, new_b, live, P)
     else:

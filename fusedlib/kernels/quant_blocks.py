@@ -29,21 +29,24 @@ class QuantPlan(Plan):
     shuffled_columns: int
 
 
+def fp8_fields(device: torch.device, format: Format) -> dict[str, Any]:
+    """What `e4m3_bits` reads from a plan."""
+    fnuz, native = format.dtype == torch.float8_e4m3fnuz, format.dtype == target(device).fp8
+    return {"qmax": format.qmax, "fnuz": fnuz, "native_fp8": native}
+
+
 def quant_fields(device: torch.device, width: int, format: Format | None) -> dict[str, Any]:
     """QuantPlan's fields. With no format the row stays unquantised."""
     f = format or Format("")
     groups = -(-width // f.group) if f.group else 1
-    return {
+    return fp8_fields(device, f) | {
         "width": width,
         "quant": f.quant or None,
         "per_token": f.quant.endswith("per_token"),
         "group": f.group,
         "groups": groups,
-        "qmax": f.qmax,
         "min_scale": f.min_scale,
         "ue8m0": f.ue8m0,
-        "fnuz": f.dtype == torch.float8_e4m3fnuz,
-        "native_fp8": f.dtype == target(device).fp8,
         "shuffled_columns": round_up(groups, 8) if f.scale_layout == "shuffled" else 0,
     }
 

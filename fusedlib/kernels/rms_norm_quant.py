@@ -1,5 +1,6 @@
 """Residual add + RMSNorm + quantisation."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -9,10 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, bucket, launch
-from fusedlib.kernels.norm_blocks import NormPlan, norm_plan, norm_row, prefetch_row
+from fusedlib.kernels.norm_blocks import norm_row
+from fusedlib.kernels.row_blocks import RowPlan, prefetch_row, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
 from fusedlib.kernels.target import prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
+
+
+@dataclass(frozen=True, eq=False)
+class NormPlan(RowPlan):
+    gemma: bool
 
 
 @triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride", "tokens"])
@@ -53,7 +60,7 @@ def rms_norm_quant_kernel(
     wait(P)
     norm_row(
         x_ptr, residual_ptr, weight_ptr, limit_ptr, values_ptr, scales_ptr, summed_ptr, normed_ptr,
-        token, part, scale_token_stride, scale_group_stride, eps, P,
+        token, part, scale_token_stride, scale_group_stride, eps, P.gemma, P,
     )  # fmt: skip
 
 
@@ -61,10 +68,11 @@ def rms_norm_quant_kernel(
 def plan(device: torch.device, tokens: int, width: int, format: Format, gemma: bool) -> NormPlan:
     """The launch rule."""
     warps = min(max(triton.next_power_of_2(width) // 1024, 1), 16)
-    return norm_plan(
+    row = row_plan(
         device, width, format, warps=TUNE.get("warps", warps), per_thread=TUNE.get("per_thread", 8),
-        split=TUNE.get("split", tokens <= 8), overlap=tokens <= 1024, gemma=gemma,
+        split=TUNE.get("split", tokens <= 8), overlap=tokens <= 1024,
     )  # fmt: skip
+    return NormPlan(**vars(row), gemma=gemma)
 
 
 def rms_norm_quant(

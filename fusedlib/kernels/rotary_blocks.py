@@ -95,15 +95,17 @@ def load_pairs(head_ptr: tl.tensor, P: tl.constexpr) -> tl.tuple:
 def store_pairs(
     head_ptr: tl.tensor, a: tl.tensor, b: tl.tensor, live: tl.tensor, P: tl.constexpr
 ) -> None:
-    """The inverse of `load_pairs`, and the only place where a value is rounded."""
+    """The inverse of `load_pairs`. It rounds float32 to the stored type."""
     T: tl.constexpr = head_ptr.dtype.element_ty
+    if a.dtype != T:
+        a, b = narrow(a, T), narrow(b, T)
     if P.neox:
         first, second, real = neox_channels(P)
-        tl.store(head_ptr + first, narrow(a, T), live & real)
-        tl.store(head_ptr + second, narrow(b, T), live & real)
+        tl.store(head_ptr + first, a, live & real)
+        tl.store(head_ptr + second, b, live & real)
     else:
         channel = tl.arange(0, 2 * P.pairs)[None, :]
-        both = tl.reshape(narrow(tl.join(a, b), T), (P.rows, 2 * P.pairs))
+        both = tl.reshape(tl.join(a, b), (P.rows, 2 * P.pairs))
         tl.store(head_ptr + channel, both, live & (channel < P.channels))
 
 
@@ -139,6 +141,15 @@ def load_angles(
     cos = tl.load(cos_ptr, found, float("nan"))
     sin = tl.load(cos_ptr + P.half, found, float("nan"))
     return cos.to(tl.float32), sin.to(tl.float32)
+
+
+@block
+def normalize(
+    a: tl.tensor, b: tl.tensor, weights: tl.tuple, eps: tl.tensor, P: tl.constexpr
+) -> tl.tuple:
+    """RMSNorm of each head, left in float32."""
+    inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] * (1.0 / P.channels) + eps)
+    return a * weights[0] * inverse_rms, b * weights[1] * inverse_rms
 
 
 @block

@@ -10,6 +10,12 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # It spends a third of its time on overflow checks whose results only debug mode reads.
+    object.__setattr__(interpreter_builder.options, "sanitize_overflow", False)
+
 
 class Target(NamedTuple):
     wave: int
@@ -68,6 +74,15 @@ def prefetch(pointer: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor, P: tl.c
                     "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
                     "=r,l,r", [start + offset, (wanted & (offset < BYTES)).to(tl.int32)], tl.int32, is_pure=False, pack=1,
                 )
+
+
+@block
+def prefetch_lines(row_ptr: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, END: tl.constexpr) -> None:
+    offset = first + tl.arange(0, BYTES // 128)[None, :] * 128
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+        "=r,l,r", [row_ptr.to(tl.int64) + offset, (offset < END).to(tl.int32)], tl.int32, is_pure=False, pack=1,
+    )
 
 
 @block

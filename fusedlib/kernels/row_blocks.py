@@ -1,0 +1,134 @@
+"""Loading, measuring and storing one row that a program holds in registers, tile by tile."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from fusedlib.kernels.launch import schedule
+from fusedlib.kernels.quant_blocks import (
+    QuantPlan,
+    dynamic_scale,
+    quant_fields,
+    store_groups,
+    store_row_codes,
+)
+from fusedlib.kernels.target import block, larger, late, narrow, peak, prefetch
+from fusedlib.reference.formats import Format
+
+
+@dataclass(frozen=True, eq=False)
+class RowPlan(QuantPlan):
+    block: int
+    tiles: int
+    parts: int
+    """Programs per row: 1, or one per tile. Each reads what it needs and writes its own share."""
+
+
+def row_plan(
+    device: torch.device,
+    width: int,
+    format: Format | None,
+    *,
+    warps: int,
+    per_thread: int,
+    split: bool,
+    overlap: bool,
+) -> RowPlan:
+    """Cover the row with equal tiles: 5120 is five of 1024, where one of 8192 would idle lanes."""
+    whole_groups = 256 if format and format.group else 1
+    size = max(warps * 32 * per_thread, whole_groups, triton.next_power_of_2(width) // 32)
+    tiles = triton.cdiv(width, size)
+    return RowPlan(
+        **schedule(device, warps, overlap),
+        **quant_fields(device, width, format),
+        block=size,
+        tiles=tiles,
+        parts=tiles if split else 1,
+    )
+
+
+@block
+def tile_start(part: tl.tensor, TILE: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """A program counts the row's tiles from its own."""
+    return TILE * P.block if P.parts == 1 else (part + TILE) % P.tiles * P.block
+
+
+@block
+def load_tiles(ptr: tl.tensor, part: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    tiles: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        columns = tile_start(part, i, P) + tl.arange(0, P.block)
+        if P.width % P.block:
+            tiles += (tl.load(ptr + columns, columns < P.width, 0.0),)
+        else:
+            tiles += (tl.load(ptr + columns),)
+    return tiles
+
+
+@block
+def prefetch_row(
+    ptr: tl.tensor, stride: tl.tensor, token: tl.tensor, part: tl.tensor, tokens: tl.tensor, P: tl.constexpr
+) -> None:
+    if ptr is not None:
+        prefetch(ptr + (token + P.ahead) * stride, P.width, (part == 0) & (token + P.ahead < tokens), P)
+
+
+@block
+def row_peaks(tiles: tl.tuple, P: tl.constexpr) -> tl.tuple:
+    """Largest magnitudes: by group for each tile; or one tile of them, still to be reduced."""
+    peaks: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        sizes = tl.abs(tiles[i])
+        if P.group:
+            peaks += (peak(tl.reshape(sizes, (P.block // P.group, P.group)), 1),)
+        else:
+            peaks = (sizes if i == 0 else larger(peaks[0], sizes),)
+    return peaks
+
+
+@block
+def store_row(
+    tiles: tl.tuple,
+    peaks: tl.tuple,
+    factor: tl.tensor,
+    limit: tl.tensor,
+    T: tl.constexpr,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    unquantized_ptr: tl.tensor,
+    token: tl.tensor,
+    part: tl.tensor,
+    scale_token_stride: tl.tensor,
+    scale_group_stride: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """Round tiles * factor to T, then quantise and store this program's share of them.
+
+    Rounding is monotonic, so each amax follows from a peak that was taken before the factor was
+    known. `limit` is the static scale, or the bound on a row's amax.
+    """
+    late(P)
+    scale = limit
+    if P.per_token:
+        amax = narrow(peaks[0] * factor, T).to(tl.float32)
+        if limit is not None:
+            amax = tl.minimum(amax, limit, propagate_nan=tl.PropagateNan.ALL)
+        scale = dynamic_scale(amax, P)
+        tl.store(scales_ptr + token, scale, part == 0)
+
+    for i in tl.static_range(tl.constexpr(P.tiles // P.parts)):
+        first = tile_start(part, i, P)
+        columns = first + tl.arange(0, P.block)
+        y = narrow(tiles[i] * factor, T)
+        if unquantized_ptr is not None:
+            tl.store(unquantized_ptr + token * P.width + columns, y, columns < P.width)
+        if P.group:
+            row_ptr = values_ptr + token * (P.width // 2 if P.quant == "mxfp4" else P.width)
+            store_groups(
+                y.to(tl.float32), narrow(peaks[i] * factor, T).to(tl.float32), row_ptr, scales_ptr,
+                token, first, scale_token_stride, scale_group_stride, P,
+            )  # fmt: skip
+        elif values_ptr is not None:
+            store_row_codes(y.to(tl.float32), scale, values_ptr + token * P.width, columns, P)

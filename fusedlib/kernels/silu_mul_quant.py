@@ -1,0 +1,102 @@
+"""SwiGLU's activation + quantisation."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.launch import TUNE, bucket, launch
+from fusedlib.kernels.row_blocks import RowPlan, load_tiles, prefetch_row, row_peaks, row_plan, store_row
+from fusedlib.kernels.target import block, fast_exp, fast_inverse, narrow, peak, wait
+from fusedlib.reference.formats import Format, Quantized, empty_quantized
+
+
+@dataclass(frozen=True, eq=False)
+class SiluPlan(RowPlan):
+    gated: bool
+
+
+@block
+def silu_mul(gate: tl.tensor, up: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """silu(gate) * up, with the activation rounded to gate's type, and the product not yet."""
+    wide = gate.to(tl.float32)
+    activation = narrow(wide * fast_inverse(1.0 + fast_exp(-wide, P), P), gate.dtype)
+    return activation.to(tl.float32) * up.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride", "tokens"])
+def silu_mul_quant_kernel(
+    x_ptr: tl.tensor,
+    limit_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    scale_token_stride: tl.int32,
+    scale_group_stride: tl.int32,
+    tokens: tl.int32,
+    P: tl.constexpr,
+) -> None:
+    """P.parts programs per token. Only a per-token scale makes each of them read the whole row."""
+    token = (tl.program_id(0) // P.parts).to(tl.int64)
+    part = tl.program_id(0) % P.parts
+    prefetch_row(x_ptr, x_stride, token, part, tokens, P)
+    if P.gated:
+        prefetch_row(x_ptr + P.width, x_stride, token, part, tokens, P)
+    x_ptr += token * x_stride
+    wait(P)
+
+    READ: tl.constexpr = P.tiles if P.per_token else P.tiles // P.parts
+    gates = load_tiles(x_ptr, part, READ, P)
+    if P.gated:
+        ups = load_tiles(x_ptr + P.width, part, READ, P)
+    limit = None if limit_ptr is None else tl.load(limit_ptr)
+    ys: tl.tuple = ()
+    for i in tl.static_range(READ):
+        ys += (silu_mul(gates[i], ups[i], P) if P.gated else gates[i].to(tl.float32),)
+    peaks = row_peaks(ys, P)
+    store_row(
+        ys, (peak(peaks[0], 0),) if P.per_token else peaks, 1.0, limit, x_ptr.dtype.element_ty,
+        values_ptr, scales_ptr, normed_ptr, token, part, scale_token_stride, scale_group_stride, P,
+    )  # fmt: skip
+
+
+@cache
+def plan(device: torch.device, tokens: int, width: int, format: Format, gated: bool) -> SiluPlan:
+    """The launch rule."""
+    per_token = format.quant.endswith("per_token")
+    warps = min(max(triton.next_power_of_2(width) // 1024, 1), 16) if per_token else 4
+    row = row_plan(
+        device, width, format, warps=TUNE.get("warps", warps), per_thread=TUNE.get("per_thread", 8),
+        split=TUNE.get("split", tokens <= 8 or not per_token), overlap=True,
+    )  # fmt: skip
+    return SiluPlan(**vars(row), gated=gated)
+
+
+def silu_mul_quant(
+    x: Tensor,
+    *,
+    quant: str,
+    scale: Tensor | None,
+    scale_ub: Tensor | None,
+    gated: bool,
+    keep_normed: bool,
+    **format_options: Any,
+) -> Quantized:
+    tokens, width = x.shape[0], x.shape[1] // (1 + gated)
+    format = Format(quant, **format_options)
+    out = empty_quantized(x[:, :width], format, scale, False, keep_normed)
+    p = plan(x.device, bucket(tokens), width, format, gated)
+    limit, scales = (scale_ub, out.scales) if scale is None else (scale, None)
+    launch(
+        silu_mul_quant_kernel,
+        tokens * p.parts,
+        (x, limit, out.values, scales, out.normed),
+        (x.stride(0), *(out.scales.stride() if p.group else (0, 0)), tokens),
+        p,
+    )
+    return out

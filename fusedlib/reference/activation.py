@@ -1,0 +1,32 @@
+"""SwiGLU's activation, and the quantisation that feeds the next GEMM."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.quant import quantize
+
+
+def silu_mul(x: Tensor, precision: torch.dtype = torch.float32) -> Tensor:
+    """silu(gate) * up for x = gate | up, with the two roundings that eager PyTorch makes."""
+    gate, up = x.to(precision).chunk(2, -1)
+    return (torch.nn.functional.silu(gate).to(x.dtype).to(precision) * up).to(x.dtype)
+
+
+def silu_mul_quant(
+    x: Tensor,
+    *,
+    quant: str = "fp8_per_token",
+    scale: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    gated: bool = True,
+    keep_normed: bool = False,
+    precision: torch.dtype = torch.float32,
+    **format_options: Any,
+) -> Quantized:
+    """Quantise silu(gate) * up; or, if not `gated`, x itself. `normed` is what was quantised."""
+    y = silu_mul(x, precision) if gated else x
+    out = quantize(y, Format(quant, **format_options), scale, scale_ub, precision)
+    return Quantized(out.values, out.scales, None, y.clone() if keep_normed else None, out.format)
