@@ -52,7 +52,7 @@ class Study(StudyView):
             raise InputError(f"a parameter has the wrong type: {error}") from None
         runs = load_runs(_listed(given.run))
         notes: list[str] = []
-        live = _measure(fusion, given, notes) if given.live else None
+        live = _measure(fusion, given, notes)
         if fusion != "all":
             runs = [_narrowed(run, given) if run.fusion == fusion else run for run in runs]
         if (given.dtype, given.backend) != (Parameters.dtype, Parameters.backend):

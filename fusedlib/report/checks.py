@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 from fusedlib.evidence.kernel_records import Check
 from fusedlib.evidence.run import Run
-from fusedlib.report.document import Block, Line, Mark, Paragraph, Table, spans
+from fusedlib.report.document import (
+    Block,
+    Bullets,
+    Caption,
+    Folded,
+    Line,
+    Mark,
+    Paragraph,
+    Table,
+    spans,
+)
 from fusedlib.report.wording import NONE, count, origin
 
 
@@ -23,29 +33,23 @@ def outcome(checks: Sequence[Check]) -> Line:
 
 
 def sentence(run: Run, live: Run | None) -> Line:
-    backends = ", ".join(dict.fromkeys(check.backend for check in run.checks))
-    return (*spans(outcome(run.checks)), f" for {backends}, ", *spans(origin(run, live)), ".")
+    ran = (check.backend.partition(" ")[0] for check in run.checks if check.status != "skipped")
+    backends = " and ".join(dict.fromkeys(ran))
+    which = f" for {backends}" * bool(backends)
+    return (*spans(outcome(run.checks)), f"{which}, ", *spans(origin(run, live)), ".")
 
 
-def by_input(checks: Sequence[Check]) -> Table:
-    """A row for each kind of input and back end, over all cases and token counts."""
+def by_input(checks: Sequence[Check]) -> list[Block]:
+    """A row for each kind of input and a column for each back end, over all cases and sizes."""
     groups: dict[tuple[str, str], list[Check]] = defaultdict(list)
     for check in checks:
         groups[check.input, check.backend].append(check)
-    rows: list[list[Line]] = []
-    for (kind, backend), members in groups.items():
-        errors = [check.error for check in members if check.error is not None]
-        ran = [check for check in members if check.status != "skipped"]
-        remarks = dict.fromkeys(check.detail for check in members if check.status == "skipped")
-        passed = f"{sum(check.status == 'passed' for check in ran)} of {len(ran)}"
-        failed = any(check.status == "failed" for check in ran)
-        worst = f"{max(errors):.0%}" if errors else NONE
-        rows.append(
-            [kind, backend, Mark(passed, "bad") if failed else passed, worst, "; ".join(remarks)]
-        )
-    columns = ["input", "back end", "passed", "worst error, as a share of the limit", "why skipped"]
-    shown = len(columns) if any(row[-1] for row in rows) else -1
-    return Table(columns[:shown], [row[:shown] for row in rows])
+    kinds, backends = (list(dict.fromkeys(names)) for names in zip(*groups, strict=True))
+    rows = [[kind, *(_tally(groups[kind, backend]) for backend in backends)] for kind in kinds]
+    note = "Checks passed, and in brackets the worst error as a share of what is allowed."
+    skips = dict.fromkeys(f"{c.backend}: {c.detail}" for c in checks if c.status == "skipped")
+    why = [Folded("Why some checks were skipped", [Bullets(list(skips))])] if skips else []
+    return [Table(["input", *backends], rows), Caption(note), *why]
 
 
 def failures(runs: Sequence[Run]) -> list[Block]:
@@ -58,3 +62,11 @@ def failures(runs: Sequence[Run]) -> list[Block]:
     warning = Paragraph(Mark(f"{count(len(rows), 'check')} failed."), "bad")
     columns = ["fusion", "back end", "case", "input", "tokens", "what differs"]
     return [warning, Table(columns, rows)] if rows else []
+
+
+def _tally(checks: Sequence[Check]) -> Line:
+    ran = [check for check in checks if check.status != "skipped"]
+    passed = sum(check.status == "passed" for check in ran)
+    errors = [check.error for check in ran if check.error is not None]
+    words = f"{passed} of {len(ran)}" + (f" ({max(errors):.0%})" if errors else "")
+    return NONE if not ran else words if passed == len(ran) else Mark(words, "bad")

@@ -12,6 +12,7 @@ from fusedlib.report.document import Block, Caption, Folded, Heading, Line, Mark
 from fusedlib.report.verdicts import metric_cells, metric_tables, verdict_blocks, verdict_mark
 from fusedlib.report.wording import NONE, count, factor, microseconds, proof, provenance, weights
 
+_UNITS = {"step_us": "µs", "output_throughput": "tok/s"}
 _ANSWERS_SHOWN = 3
 _ANSWER_LENGTH = 600
 
@@ -20,21 +21,25 @@ def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str,
     """Each timed comparison, with a few words on what was timed."""
     for study in studies:
         for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
-            yield study, f"decode step, batch {step.batch}", verdict
-        for serving, verdict in zip(study.records("serving"), study.serving_verdicts, strict=True):
-            yield study, f"serving {serving.workload}", verdict
+            yield study, f"step, batch {step.batch}", verdict
+        for verdict in study.serving_verdicts:
+            yield study, "serving", verdict
 
 
 def speed_table(studies: Sequence[ModelStudy]) -> list[Block]:
     rows: list[list[Line]] = []
     for study, what, verdict in speed_rows(studies):
-        name = verdict.primary
-        cells = metric_cells(name, verdict.metrics[name])[:4] if name else [NONE] * 4
+        cells: list[Line] = [NONE] * 3
+        if name := verdict.primary:
+            off, on, *change, _ = metric_cells(name, verdict.metrics[name])
+            cells = [f"{off} to {on} {_UNITS.get(name, name)}", *change]
         floor = NONE if verdict.noise_floor is None else f"±{verdict.noise_floor:.2%}"
         model = _model(study, ("steps", "serving"))
-        rows.append([study.fusion, model, what, name or NONE, *cells, floor, verdict_mark(verdict)])
-    columns = ["fusion", "model", "timed", "metric", "off", "on", "change", "95% interval"]
-    return [Table([*columns, "noise floor", "verdict"], rows)] if rows else []
+        rows.append([study.fusion, model, what, *cells, floor, verdict_mark(verdict)])
+    columns = ["fusion", "model", "timed", "off to on", "change", "95% interval", "noise floor"]
+    devices = dict.fromkeys(run.environment.device for s in studies for run in s.speed_runs)
+    note = Caption(f"Timed on {', '.join(devices)}, in fusedlib's embedded engine.")
+    return [Table([*columns, "verdict"], rows), note] if rows else []
 
 
 def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:

@@ -54,7 +54,7 @@ class _MathML(IPythonRenderer):
 
 
 def _markdown(source: str) -> str:
-    return MarkdownWithMath(renderer=_MathML(escape=False, exclude_anchor_links=False))(source)
+    return str(MarkdownWithMath(renderer=_MathML(escape=False))(source))
 
 
 def _cell(cell: NotebookNode) -> str:

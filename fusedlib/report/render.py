@@ -143,8 +143,8 @@ def _markdown(block: Block) -> str:
             return "\n".join(f"- {_markdown_start(line)}" for line in lines)
         case Table(columns, rows):
             rule = ["---:" if block.is_numeric(i) else "---" for i in range(len(columns))]
-            head, *body = ([_markdown_line(cell) for cell in row] for row in (columns, *rows))
-            return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *body))
+            head, *rest = ([_markdown_line(cell) for cell in row] for row in (columns, *rows))
+            return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, rule, *rest))
         case Code(text, language):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
             return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"

@@ -84,7 +84,7 @@ class StudyView:
             blocks += [
                 Paragraph(checks.sentence(run, self._live)),
                 *checks.failures([run]),
-                table if run is self._checked[-1] else Folded("Those checks, by input", [table]),
+                *(table if run is self._checked[-1] else [Folded("Those checks, by input", table)]),
                 *provenance([run], self._live),
             ]
         return Document(blocks) if blocks else nothing("check")
@@ -167,16 +167,20 @@ def nothing(what: str) -> Document:
 
 
 def source(module: str, *names: str, folded: str | None = None) -> Document:
-    """Functions of a fusedlib module as they stand in its file, which is read and not imported."""
+    """Functions of a fusedlib module, read from its file; by default its Triton blocks."""
     path = PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
     text = read_text(path)
     lines, found = text.splitlines(), {}
     for node in ast.parse(text).body:
-        if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
+        if isinstance(node, ast.FunctionDef) and (names or _is_block(node)):
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
     if absent := [name for name in names if name not in found]:
         raise InputError(f"names: fusedlib.{module} defines no {', '.join(absent)}")
-    code = Code("\n\n\n".join(found[name] for name in names), "python")
+    code = Code("\n\n\n".join(found[name] for name in names or found), "python")
     blocks: list[Block] = [code, Caption(f"From fusedlib/{path.relative_to(PACKAGE).as_posix()}.")]
     return Document([Folded(folded, blocks)] if folded else blocks)
+
+
+def _is_block(function: ast.FunctionDef) -> bool:
+    return "block" in map(ast.unparse, function.decorator_list)

@@ -149,9 +149,9 @@ def commands(summary: Summary) -> list[Block]:
     for machine, runs in machines.items():
         lines = dict.fromkeys(run.environment.command for run in runs)
         blocks += [Paragraph(machine), Code("\n".join(lines))]
-    if unused := len(summary.runs) - len(summary.sources):
+    if unused := sum(run.measured for run in summary.runs) - len(summary.sources):
         blocks.append(
-            Caption(f"Not used: {count(unused, 'run')}, empty or replaced by newer ones.")
+            Caption(f"Not used: {count(unused, 'run')}, such as those that newer ones replace.")
         )
     return blocks
 

@@ -1,0 +1,81 @@
+import nbformat
+import pytest
+
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.kernels import rms_norm_quant as kernel
+from fusedlib.paths import NOTEBOOKS
+from fusedlib.workbook import Study, source
+from tests.synthetic_runs import full_run
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    full_run("rms_norm_quant").save(tmp_path / "run.json")
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        ({"tokns": [1]}, "tokns"),
+        ({"tokens": "[1, 8]"}, "tokens"),
+        ({"tokens": [0]}, "tokens"),
+        ({"shape": "Qwen3-41B"}, "Qwen3-41B"),
+        ({"quant": "fp8_per_tokn"}, "fp8_per_tokn"),
+        ({"dtype": "bf16"}, "dtype"),
+        ({"dtype": "bf16", "live": []}, "dtype"),
+        ({"backend": "tritn"}, "backend"),
+        ({"live": ["chek"]}, "chek"),
+    ],
+)
+def test_a_misspelt_parameter_or_value_is_an_error(recorded, given, named):
+    with pytest.raises(InputError, match=named):
+        Study.from_notebook("rms_norm_quant", {"run": recorded, "In": [], "_1": 1, **given})
+
+
+def test_a_rerun_ignores_the_notebooks_later_variables(recorded):
+    variables = {"run": recorded, "live": []}
+    variables |= {"study": Study.from_notebook("rms_norm_quant", variables), "places": [1]}
+    assert Study.from_notebook("rms_norm_quant", variables).failures == []
+
+
+def test_shape_and_tokens_choose_among_recorded_times(recorded):
+    study = Study("rms_norm_quant", run=recorded, live=[], shape="Qwen3-14B", tokens=[8])
+    assert {(p.timing.case, p.timing.tokens) for p in study.summary.kernels[0].points} == {
+        ("Qwen3-14B fp8_per_token", 8)
+    }
+    assert "Recorded 2020-01-01 on Synthetic GPU" in study.speed("alone").text()
+
+
+def test_the_live_check_runs_the_real_kernel(recorded, monkeypatch):
+    def without_eps(kernel_, grid, tensors, strides, scalars, plan):
+        launch(kernel_, grid, tensors, strides, (*scalars[:-1], 1.0), plan)
+
+    launch = kernel.launch
+    monkeypatch.setattr(kernel, "launch", without_eps)
+    study = Study("rms_norm_quant", run=recorded, shape="SmolLM2-135M", tokens=1)
+    assert study.failures
+    assert "Leave it off with triton" in study.conclusion().text()
+
+
+def test_a_model_that_cannot_be_fetched_is_explained_and_the_rest_is_shown(recorded, monkeypatch):
+    def offline(*_, **__):
+        raise Unavailable("no network")
+
+    monkeypatch.setattr("fusedlib.study.model.Engine", offline)
+    text = Study("rms_norm_quant", run=recorded, live=["logits"]).conclusion().text()
+    assert "Not run here: logits (no network)" in text
+    assert "Kernel speed (recorded on Synthetic GPU)" in text
+
+
+def test_source_shows_whole_functions_and_refuses_a_renamed_one():
+    assert source("kernels.rope", "rope_kernel").text().lstrip().startswith("@triton.jit")
+    with pytest.raises(InputError, match="gone"):
+        source("kernels.rope", "gone")
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_keeps_the_counts_and_outputs_that_nbval_compares(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in cells)
+    assert any(cell.outputs for cell in cells)
