@@ -65,33 +65,6 @@ def qk_norm_rope(
     return torch.where(index < num_q_heads + num_kv_heads, turned, heads).to(qkv.dtype).flatten(1)
 
 
-def grouped_topk(
-    logits: Tensor,
-    *,
-    top_k: int,
-    scoring: str,
-    num_groups: int = 1,
-    topk_groups: int = 1,
-    bias: Tensor | None = None,
-    renormalize: bool = True,
-    scale: float = 1.0,
-) -> tuple[Tensor, Tensor]:
-    """With torch.topk, which has kernels of its own. The reference's sort is fused, but long."""
-    scores = logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
-    choice = scores if bias is None else scores + bias
-    if topk_groups < num_groups:
-        ranked = routing.group_scores(choice, num_groups, bias is not None)
-        kept = ranked.topk(topk_groups, sorted=False)
-        experts = torch.arange(logits.shape[1], device=logits.device)
-        group = experts // (logits.shape[1] // num_groups)
-        choice = torch.where((kept.indices[:, None] == group[:, None]).any(-1), choice, -torch.inf)
-    ids = choice.topk(top_k, sorted=False).indices
-    weights = scores.gather(1, ids)
-    if renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return weights * scale, ids.int()
-
-
 def _rotate(x: Tensor, angles: Tensor, style: str) -> Tensor:
     """One pointwise expression: each channel times cos, plus its partner times a signed sin."""
     rotary_dim = angles.shape[1]
@@ -135,23 +108,11 @@ def _adapter(function: Callable[..., Any]) -> Adapter:
     return adapt
 
 
-def _route(
-    logits: Tensor,
-    *,
-    num_shared: int = 0,
-    shared_weight: float = 1.0,
-    padding: Tensor | None = None,
-    **options: Any,
-) -> Callable[[], Any]:
-    routed_only = not num_shared and padding is None
-    need(routed_only, "Inductor is not timed with shared experts or padding rows")
-    return _adapter(grouped_topk)(logits, **options)
-
-
 ADAPTERS = {
     "rms_norm_quant": {"inductor": _adapter(norm.rms_norm_quant)},
     "mla_norm_quant": {"inductor": _adapter(norm.mla_norm_quant)},
     "rope": {"inductor": _adapter(rope)},
     "qk_norm_rope": {"inductor": _adapter(qk_norm_rope)},
-    "grouped_topk": {"inductor": _route, "inductor/sort": _adapter(routing.grouped_topk)},
+    # Inductor fuses the stable sort, which makes it faster than a form with torch.topk.
+    "grouped_topk": {"inductor": _adapter(routing.grouped_topk)},
 }

@@ -32,13 +32,12 @@ def test_an_arm_is_right_or_says_why_it_cannot_run(name, arm, device):
     assert outcome.status == "passed" or (outcome.status == "skipped" and outcome.detail), outcome
 
 
-@pytest.mark.parametrize("name", ["rope", "qk_norm_rope", "grouped_topk"])
+@pytest.mark.parametrize("name", ["rope", "qk_norm_rope"])
 def test_the_forms_given_to_inductor_agree_with_the_oracle(name):
     fusion = FUSIONS[name]
-    for case in (c for c in [*fusion.cases, *fusion.variants] if not c.params.get("padded")):
-        if case.params.get("float32", True):  # narrow logits tie, and torch.topk has no rule
-            outcome = checked(fusion, getattr(inductor, name), case, torch.device("cpu"))
-            assert outcome.status == "passed", outcome
+    for case in [*fusion.cases, *fusion.variants]:
+        outcome = checked(fusion, getattr(inductor, name), case, torch.device("cpu"))
+        assert outcome.status == "passed", outcome
 
 
 def test_inductor_compiles_once_a_shape_and_past_dynamos_limit_of_eight(monkeypatch):
