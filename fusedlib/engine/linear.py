@@ -78,9 +78,10 @@ class Linear:
 
 
 class Fp8Linear(Linear):
-    """Multiplies FP8 codes, accumulates and scales in float32, and rounds once.
+    """Multiplies FP8 codes, scales the sums in float32, and rounds once.
 
-    A device with no FP8 GEMM does the same arithmetic on weights widened once to float32.
+    A device with no FP8 GEMM does that on weights widened once to float32. Its sums keep a few more
+    bits than a tensor core's.
     """
 
     format: Format

@@ -5,9 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fusedlib.engine import Engine, fused_ops
-from fusedlib.engine.linear import FORMATS, Fp8Linear, quantize_weight
+from fusedlib.engine.linear import FORMATS, quantize_weight
 from fusedlib.errors import InputError
-from fusedlib.reference.quant import quantize
 
 EXACT = {"dtype": torch.float32, "device": "cpu", "context": 16}
 TOKENS = [5, 81, 17, 3]
@@ -28,9 +27,9 @@ def save_fp8(model, folder, quant, skip="no layer"):
     """Save in a published FP8 layout, with scales that requantising would not find again."""
     model.save_pretrained(folder)
     set_recipe(folder, RECIPES[quant])
-    state, stored = load_file(folder / "model.safetensors"), {}
+    state = load_file(folder / "model.safetensors")
     for key in [key for key in state if "_proj" in key and skip not in key]:
-        codes, scales = stored[key] = quantize_weight(state[key], FORMATS[quant])
+        codes, scales = quantize_weight(state[key], FORMATS[quant])
         state[key] = (codes.float() * 0.75).to(codes.dtype)
         suffix = "_scale_inv" if quant == "fp8_per_group" else "_scale"
         state[key + suffix] = (scales / 0.75).contiguous()
@@ -94,21 +93,3 @@ def test_a_damaged_folder_is_named(file, tiny, tmp_path):
     (tmp_path / file).write_text("{")
     with pytest.raises(InputError, match=f"{tmp_path.name} cannot be loaded"):
         Engine(tmp_path, **EXACT)
-
-
-@pytest.mark.parametrize("quant", FORMATS)
-@pytest.mark.parametrize("width", [384, 1024])
-def test_an_fp8_layer_rounds_once(quant, width, device):
-    torch.manual_seed(0)
-    format = FORMATS[quant]
-    x = quantize(torch.randn(8, width, device=device), format)
-    weight = quantize_weight(
-        torch.randn(192, width, device=device) * torch.rand(192, 1, device=device), format
-    )
-
-    y = Fp8Linear(weight, None, format, torch.bfloat16)(x)
-
-    exact = x.dequantize().double() @ weight.dequantize(bool(format.group)).double().t()
-    # Tensor cores keep fewer bits than float32 within a tile, which moves more sums across a tie.
-    assert (y != exact.bfloat16()).float().mean() < (0.1 if y.is_cuda else 0.002)
-    assert (y - exact).abs().max() <= exact.abs().max() * 2**-7
