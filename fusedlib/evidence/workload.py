@@ -150,3 +150,20 @@ def workload_named(name: str) -> Workload:
     if name not in WORKLOADS:
         raise InputError(f"workload: {name!r} is not one of {', '.join(WORKLOADS)}")
     return WORKLOADS[name]
+
+
+def choose_workload(
+    workload: str | Workload,
+    scale: float,
+    prompts: int | None,
+    goodput: Mapping[str, float],
+    seed: int,
+) -> Workload:
+    """A workload or a preset, scaled, with each option that was given in place of its own."""
+    base = workload_named(workload) if isinstance(workload, str) else workload
+    return replace(
+        base.scaled(scale),
+        prompts=base.prompts if prompts is None else prompts,
+        goodput=goodput or base.goodput,
+        seed=seed or base.seed,
+    )

@@ -1,8 +1,9 @@
 """A whole model with a fusion off and on: one decode step, logits, GSM8K and serving."""
 
+import gc
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from fusedlib.engine.arm import check_positive
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.metrics import Reply
 from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
-from fusedlib.evidence.workload import Request, Workload, workload_named
+from fusedlib.evidence.workload import Request, Workload, choose_workload
 from fusedlib.study import gsm8k
 from fusedlib.study.logits import encode, measure_logits
 from fusedlib.study.serving import Runs, Serve, serving_rounds
@@ -86,13 +87,8 @@ class ModelStudy:
         check_positive(slots=options.slots, rounds=options.rounds, problems=options.problems)
         check_positive(logit_prompts=options.logit_prompts, logit_tokens=options.logit_tokens)
         self.fusion, self.options, self.ops = fusion, options, ops
-        chosen = options.workload
-        workload = workload_named(chosen) if isinstance(chosen, str) else chosen
-        self.workload = replace(
-            workload.scaled(options.scale),
-            prompts=workload.prompts if options.prompts is None else options.prompts,
-            goodput=options.goodput or workload.goodput,
-            seed=options.seed or workload.seed,
+        self.workload = choose_workload(
+            options.workload, options.scale, options.prompts, options.goodput, options.seed
         )
 
     def run(self, part: str) -> Iterator[Record]:
@@ -155,6 +151,7 @@ class ModelStudy:
         engine = self.speed_engine
         for batch in sorted({1, engine.slots}):
             yield measure_step(engine, self._on(engine, "auto"), batch=batch, context=_STEP_CONTEXT)
+            gc.collect()  # freeing that step's graphs during a later capture would break it
 
     def _logits(self) -> Iterator[Logits]:
         engine, options = self._accuracy_engine(slots=1), self.options

@@ -62,12 +62,15 @@ def serving_rounds(
             )
         return serving_metrics(replies, workload.goodput)
 
-    for arm in arms if off_again else ("off", "on"):
-        run(arm, requests)
-    if seconds is not None:
+    def timed(arm: str) -> float:
         start = time.perf_counter()
-        run("off", requests)  # the first runs compiled kernels, so they took longer than one will
-        rounds = max(rounds, 6 * int(seconds / (18 * (time.perf_counter() - start))))
+        run(arm, requests)
+        return time.perf_counter() - start
+
+    # The third run comes after any compiling, so at least one shows how long a run takes.
+    shortest = min(map(timed, arms))
+    if seconds is not None:
+        rounds = max(rounds, 6 * int(seconds / (18 * shortest)))
 
     runs: Runs = {arm: [] for arm in arms}
     gc.collect()

@@ -56,7 +56,7 @@ def test_arms_share_a_rounds_prompts_and_rounds_share_only_their_lengths():
         return named("", [])(requests, concurrency)
 
     *_, runs = serving_rounds(serve, serve, WORKLOAD, range(1000), rounds=2)
-    assert [len(set(part)) for part in (prompts[2:5], prompts[5:], prompts)] == [1, 1, 3]
+    assert [len(set(part)) for part in (prompts[3:6], prompts[6:], prompts)] == [1, 1, 3]
     assert {run["total_input_tokens"] for arm in runs.values() for run in arm} == {32}
 
 
