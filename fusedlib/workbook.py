@@ -1,7 +1,12 @@
 """What the notebooks call: it measures what their parameters ask for, and shows it."""
 
+import io
+import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -18,6 +23,8 @@ from fusedlib.report.study import StudyView, source
 from fusedlib.report.verdicts import verdict_blocks
 
 __all__ = ["Overview", "Study", "show_verdict", "source", "table"]
+
+warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
 
 _INTERPRETED_TOKENS = 16
 """The interpreter takes milliseconds a row, so larger counts only choose among recorded times."""
@@ -111,7 +118,8 @@ def _measure(fusion: str, given: Parameters, notes: list[str]) -> Run:
         parts = [part for part in parts if part not in KERNEL_PARTS]
     elif given.quick:
         cases = _cases(fusion, given)[:1]
-    return measure(
+    run = partial(
+        measure,
         fusion,
         parts=parts,
         out=given.save,
@@ -124,6 +132,26 @@ def _measure(fusion: str, given: Parameters, notes: list[str]) -> Run:
         problems=given.problems,
         layers=given.layers,
     )
+    if given.quick and set(parts) <= {"check"}:
+        return run()
+    with redirect_stderr(_ProgressStream()):
+        return run()
+
+
+class _ProgressStream(io.StringIO):
+    """Passes text on to a notebook's stderr. Progress bars only write to a terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream = sys.stderr
+
+    def isatty(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        written = self._stream.write(text)
+        self._stream.flush()
+        return written
 
 
 def _cases(fusion: str, given: Parameters) -> list[str]:

@@ -83,21 +83,23 @@ class Summary:
     """For each part of each fusion, on each device or model, the newest run that has it."""
 
     def __init__(self, runs: Iterable[Run], live: Run | None = None) -> None:
-        """`runs` come oldest first. `live` is a run that was made just now, and outranks them."""
+        """`runs` come oldest first. `live` is a run that was made just now."""
         self.live = live
         self.runs = [*runs, live] if live else list(runs)
         self.checks = list({_place(run): run for run in self.runs if run.checks}.values())
         timed = [run for run in self.runs if not run.environment.interpreted]
         benches = {_place(run): Kernels(run, run.bench) for run in timed if run.bench}
         self.kernels = list(benches.values())
-        models: dict[tuple[str, str], ModelStudy] = {}
+        models: dict[tuple[str, str, bool], ModelStudy] = {}
         for run in self.runs:
             for part in MODEL_PARTS:
-                if run.environment.interpreted and part not in ("logits", "scores"):
+                accuracy = part in ("logits", "scores")
+                if run.environment.interpreted and not accuracy:
                     continue  # interpreter time is never shown as speed
                 for record in getattr(run, part):
-                    key = run.fusion, record.subject.model
-                    models.setdefault(key, ModelStudy(*key)).runs[part] = run
+                    # A live accuracy run is often short, so it stands beside the recorded one.
+                    key = run.fusion, record.subject.model, accuracy and run is live
+                    models.setdefault(key, ModelStudy(*key[:2])).runs[part] = run
         self.models = list(models.values())
 
     @property

@@ -1,5 +1,6 @@
 """Running the notebooks under papermill, and writing their pages."""
 
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -45,10 +46,10 @@ def build_report(
 
     fresh = out.resolve() / "runs" / datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
     executed = {}
-    # The overview goes last, so that it sees what the studies measured.
+    # The overview goes last, so that it sees what the studies timed.
     for index, name in enumerate(sorted(chosen, key=lambda n: n == OVERVIEW), 1):
         sources = [path.resolve() for path in runs]
-        if not runs and fresh.exists():
+        if not runs and _holds_timings(fresh):
             sources = [RECORDED_RUNS, fresh]
         offered = {
             "run": list(map(str, sources)) or None,
@@ -72,6 +73,11 @@ def _refuse_unknown(kind: str, names: Sequence[str], known: Sequence[str]) -> No
             raise InputError(f"no {kind} is named {name!r}; choose from {', '.join(known)}")
 
 
+def _holds_timings(folder: Path) -> bool:
+    runs = load_runs([folder]) if folder.exists() else []
+    return any(run.bench or run.steps or run.serving for run in runs)
+
+
 def _check_writable(out: Path) -> None:
     """Fail now rather than after minutes of work."""
     try:
@@ -84,7 +90,12 @@ def _check_writable(out: Path) -> None:
 def _execute(path: Path, parameters: dict[str, Any], title: str) -> NotebookNode:
     try:
         return papermill.execute_notebook(
-            str(path), None, parameters, progress_bar={"desc": title, "unit": "cell"}, config=KERNEL
+            str(path),
+            None,
+            parameters,
+            progress_bar={"desc": title, "unit": "cell"},
+            config=KERNEL,
+            stderr_file=sys.stderr if sys.stderr.isatty() else None,  # the parts' own progress bars
         )
     except papermill.PapermillExecutionError as error:
         raise FusedlibError(

@@ -13,6 +13,7 @@ from fusedlib.report.verdicts import metric_cells, metric_tables, verdict_blocks
 from fusedlib.report.wording import NONE, count, factor, microseconds, proof, provenance, weights
 
 _UNITS = {"step_us": "µs", "output_throughput": "tok/s"}
+_CUTS = {"Only the first": "fewer layers", "One rank": "one rank"}
 _ANSWERS_SHOWN = 3
 _ANSWER_LENGTH = 600
 
@@ -107,7 +108,8 @@ def serving(study: ModelStudy, live: Run | None) -> Iterator[Block]:
 def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
     if study.accuracy is None:
         return
-    yield Heading(f"Accuracy of {study.model}")
+    is_live = any(study.runs.get(part) is live for part in ("logits", "scores")) and live
+    yield Heading(f"Accuracy of {study.model}, {'live' if is_live else 'as recorded'}")
     yield from verdict_blocks("Accuracy", study.accuracy)[:2]
     yield from metric_tables(study.accuracy)
     yield from map(_answers, study.records("scores"))
@@ -132,7 +134,8 @@ def key_figure(verdict: Verdict) -> str:
 
 def limits(subject: Subject) -> str:
     """In brief, what limits the meaning of a model's figures. `proof` has it in full."""
-    return ", ".join([weights(subject), *["cut or partly fused"] * bool(subject.notes)])
+    cuts = [word for start, word in _CUTS.items() for n in subject.notes if n.startswith(start)]
+    return ", ".join([weights(subject), *cuts])
 
 
 def _model(study: ModelStudy, parts: Sequence[str]) -> Line:

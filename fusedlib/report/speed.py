@@ -65,16 +65,15 @@ def answer(found: Sequence[Point]) -> str:
     if largest and largest[0].timing.tokens > DECODE_TOKENS:
         size = count(largest[0].timing.tokens, "token")
         sentences.append(f"At {size} it reaches {_shares(largest)} of copy bandwidth.")
-    return " ".join([*sentences, loss_sentence(found)])
+    return " ".join(sentences)
 
 
 def loss_sentence(found: Sequence[Point]) -> str:
     raced, lost = _raced(found), [point for point in found if point.is_loss]
     if not raced:
         return "No peer was timed beside it."
-    if not lost:
-        return f"At none of {count(len(raced), 'point')} is it {SLOWER}."
-    return f"At {len(lost)} of {count(len(raced), 'point')} it is {SLOWER}."
+    modes = " or ".join(dict.fromkeys(MODES[point.timing.mode] for point in raced))
+    return f"It is {SLOWER} at {len(lost) or 'none'} of {count(len(raced), 'point')} ({modes})."
 
 
 def ratio_table(found: Sequence[Point]) -> Table:

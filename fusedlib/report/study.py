@@ -50,7 +50,9 @@ class StudyView:
         ]
         if self._kernels and (alone := self._points("alone")):
             where = spans(origin(self._kernels.run, self._live))
-            lines.append((Mark("Kernel speed"), " (", *where, f"). {speed.answer(alone)}"))
+            lost = speed.loss_sentence(self._kernels.points)
+            words = f"). {speed.answer(alone)} {lost}"
+            lines.append((Mark("Kernel speed"), " (", *where, words))
         lines += [
             self._verdict_line("Model speed", verdicts[0]),
             self._verdict_line("Accuracy", verdicts[1]),
@@ -100,7 +102,7 @@ class StudyView:
         return Document(
             [
                 *provenance([self._kernels.run], self._live),
-                Paragraph(speed.answer(found), "plain"),
+                Paragraph(f"{speed.answer(found)} {speed.loss_sentence(found)}", "plain"),
                 speed.ratio_table(found),
                 *speed.losses(found),
                 *speed.floor_warning(found),

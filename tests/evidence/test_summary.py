@@ -74,6 +74,16 @@ def test_harm_to_one_model_decides_a_fusions_accuracy():
     assert [verdict.verdict for verdict in found.verdicts("rope")] == ["gain", "regression"]
 
 
+def test_a_live_run_replaces_recorded_speed_but_stands_beside_recorded_accuracy():
+    live = run(serving=[serving(1)], logits=[logits(1)], day=2)
+    found = Summary([full_run("rope")], live)
+    assert found.verdicts("rope")[0].verdict == "equivalent"
+    assert [study.runs["logits"] is live for study in found.models if study.accuracy] == [
+        False,
+        True,
+    ]
+
+
 def test_a_failed_check_outweighs_a_gain():
     failed = run(checks=[Check("triton", "Model", "plain", 1, "failed", 9)], day=2)
     assert Summary([full_run("rope")]).advice("rope").startswith("Switch it on")

@@ -1,9 +1,12 @@
 from dataclasses import replace
 
+import transformers
+
+from fusedlib.engine import shapes
 from fusedlib.evidence.kernel_records import Check
 from fusedlib.evidence.summary import Summary
 from fusedlib.report.summary import summary_document
-from tests.synthetic_runs import full_run, run, timing
+from tests.synthetic_runs import full_run, run, step, subject, timing
 
 
 def markdown(*runs):
@@ -43,6 +46,12 @@ def test_what_limits_a_result_is_said_beside_it():
         text, "rope | **1 of 1 check failed"
     )
     assert "row 2 differs" in text
+
+
+def test_the_engines_cuts_are_named_beside_the_model():
+    config = transformers.LlamaConfig(num_hidden_layers=4)
+    cut = replace(subject(), notes=shapes.cut(config, 2, 2)[1])
+    assert "(seeded weights, fewer layers, one rank)" in markdown(run(steps=[step(990, cut)]))
 
 
 def test_a_study_fits_a_pull_request_with_its_command_and_versions():
