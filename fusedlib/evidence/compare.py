@@ -9,14 +9,14 @@ from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.summary import Summary
-from fusedlib.evidence.timings import LOSS, ratio
+from fusedlib.evidence.timings import LOSS, ratio, subject
 
 Finding = Literal["slower", "faster", "same", "unresolved", "only in A", "only in B"]
 
 
 @dataclass(frozen=True)
 class Pair:
-    """One of fusedlib's times, in microseconds, in run A and in run B."""
+    """One time of the kernel under study, in microseconds, in run A and in run B."""
 
     what: str
     a: Estimate | None
@@ -67,7 +67,7 @@ def _times(run: Run) -> Iterator[tuple[str, Estimate]]:
 
     for timing in run.bench.timings if run.bench else []:
         what = f"{timing.case}, {timing.tokens:,} tokens, {timing.mode.replace('_', ' ')}"
-        yield from timed(what, timing.us.get(OURS))
+        yield from timed(what, timing.us.get(subject(timing)))
     if run.bench and run.bench.host:
         yield from timed(f"{run.bench.host.case}, host", run.bench.host.us.get(OURS))
     for step in run.steps:
@@ -96,7 +96,7 @@ def _failures(run: Run) -> Iterator[str]:
         if check.status == "failed":
             yield f"{check.backend} fails {check.case} on {check.input} input: {check.detail}"
     for timing in run.bench.timings if run.bench else []:
-        if reason := timing.missing.get(OURS):
+        if reason := timing.missing.get(subject(timing)):
             yield f"{timing.case} at {timing.tokens:,} tokens could not be timed: {reason}"
     for study in Summary([run]).models:
         if study.accuracy and study.accuracy.verdict in ("regression", "trade-off"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from fusedlib.evidence.kernel_records import OURS, Bench, Mode, Timing
+from fusedlib.evidence.kernel_records import OURS, YOURS, Bench, Mode, Timing
 from fusedlib.evidence.statistics import Estimate, median
 
 DECODE_TOKENS = 64
@@ -24,20 +24,24 @@ class Point:
     us: dict[str, Estimate]
 
     @property
+    def subject(self) -> str:
+        return subject(self.timing)
+
+    @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.us if name != OURS]
+        peers = [name for name in self.us if name != self.subject]
         return min(peers, key=lambda name: self.us[name].value, default=None)
 
     @property
     def is_loss(self) -> bool:
         peer = self.fastest_peer
-        if peer is None or OURS not in self.us:
+        if peer is None or self.subject not in self.us:
             return False
-        return self.us[OURS].value > self.us[peer].value + LOSS * abs(self.us[peer].value)
+        return self.us[self.subject].value > self.us[peer].value + LOSS * abs(self.us[peer].value)
 
     @property
     def bandwidth_share(self) -> float | None:
-        ours = self.us.get(OURS)
+        ours = self.us.get(self.subject)
         return self.floor_us / ours.value if ours and ours.value > 0 else None
 
     @property
@@ -47,8 +51,13 @@ class Point:
 
     def speedup(self, peer: str | None = None) -> Estimate | None:
         """A peer's time over ours; by default the fastest peer's."""
-        theirs, ours = self.us.get(peer or self.fastest_peer or ""), self.us.get(OURS)
+        theirs, ours = self.us.get(peer or self.fastest_peer or ""), self.us.get(self.subject)
         return ratio(theirs, ours) if theirs and ours else None
+
+
+def subject(timing: Timing) -> str:
+    """The arm under study: a user's kernel where the run has one, and else fusedlib's."""
+    return YOURS if YOURS in timing.us | timing.missing else OURS
 
 
 def points(fusion: str, bench: Bench) -> list[Point]:

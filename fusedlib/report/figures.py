@@ -12,7 +12,7 @@ from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
 from fusedlib.report.models import speed_rows
-from fusedlib.report.speed import by_case
+from fusedlib.report.speed import by_case, subjects
 from fusedlib.report.style import NEUTRAL, in_reading_order, label, layout, look
 
 _LOSS_MARKER = {"symbol": "x", "size": 10, "color": "#000000"}
@@ -125,8 +125,8 @@ def _case_traces(found: Sequence[Point]) -> list[go.Scatter]:
                 y=[time.value for time in shown.values()],
                 error_y=bars | {"color": look(library).colour, "thickness": 1, "width": 0},
                 mode="lines+markers",
-                zorder=int(library == OURS),
-                **look(library).trace(width=3 if library == OURS else 1.5),
+                zorder=int(library == found[0].subject),
+                **look(library).trace(width=3 if library == found[0].subject else 1.5),
             )
         )
     sizes, floors = [p.timing.tokens for p in found], [p.floor_us for p in found]
@@ -156,12 +156,13 @@ def _relative_traces(found: Sequence[Point]) -> list[go.Scatter]:
     alone = [(point, share) for point, share in ours if point.timing.mode == "alone"]
     chained = [(point, share) for point, share in ours if point.timing.mode != "alone"]
     floors = [(point, share * (point.bandwidth_share or 1)) for point, share in alone]
-    faint = {"color": look(OURS).colour, "size": 5, "opacity": 0.35}
+    subject = subjects(found)
+    faint = {"color": look(subject).colour, "size": 5, "opacity": 0.35}
     traces = [
         mean_line("fastest peer", [(p, 1) for p, _ in ours], mode="lines", **NEUTRAL.trace()),
-        mean_line("fusedlib, alone", alone, mode="lines+markers", **look(OURS).trace()),
+        mean_line(f"{subject}, alone", alone, mode="lines+markers", **look(subject).trace()),
         dots("each case, alone", alone, faint),
-        mean_line("between GEMMs", chained, mode="lines", **look(OURS).trace("dot")),
+        mean_line("between GEMMs", chained, mode="lines", **look(subject).trace("dot")),
         mean_line("byte floor", floors, mode="lines", **NEUTRAL.trace("dash")),
         dots(f"over {timings.LOSS:.0%} slower", [x for x in ours if x[0].is_loss], _LOSS_MARKER),
     ]

@@ -74,7 +74,7 @@ class OverviewView:
 
         stale = ", some of it stale" * any(kernels.run.stale for kernels in self._benches)
         return (
-            f"As recorded on {self._device}{stale}: at {speed.DECODE} fusedlib's speed-up is "
+            f"As recorded on {self._device}{stale}: at {speed.DECODE} the speed-up is "
             f"{mean(None)} over the fastest peer of each case, and {mean('vllm')} over vLLM. "
             + speed.loss_sentence(summary.every_point_of(self._benches))
         )

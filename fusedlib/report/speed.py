@@ -43,6 +43,10 @@ def headline_table(first: str, groups: Sequence[tuple[Line, Sequence[Point]]]) -
     return Table(columns, rows)
 
 
+def subjects(found: Sequence[Point]) -> str:
+    return " or ".join(dict.fromkeys(point.subject for point in found))
+
+
 def by_case(found: Sequence[Point]) -> list[tuple[str, list[Point]]]:
     cases: dict[str, list[Point]] = defaultdict(list)
     for point in found:
@@ -105,7 +109,7 @@ def losses(found: Sequence[Point]) -> list[Block]:
             point.timing.case,
             MODES[point.timing.mode],
             f"{point.timing.tokens:,}",
-            microseconds(point.us[OURS]),
+            microseconds(point.us[point.subject]),
             str(point.fastest_peer),
             microseconds(point.us[str(point.fastest_peer)]),
             Mark(factor(point.speedup()), "bad"),
@@ -113,7 +117,7 @@ def losses(found: Sequence[Point]) -> list[Block]:
         for point in found
         if point.is_loss
     ]
-    columns = ["fusion", "case", "timed", "tokens", "fusedlib, µs", "beaten by", "its µs"]
+    columns = ["fusion", "case", "timed", "tokens", f"{subjects(found)}, µs", "beaten by", "its µs"]
     first = int(len({point.fusion for point in found}) == 1)  # one fusion need not be named
     return [Table([*columns[first:], "speed-up"], [row[first:] for row in rows])] if rows else []
 
@@ -181,7 +185,7 @@ def _shares(found: Sequence[Point]) -> str:
 
 
 def _raced(found: Sequence[Point]) -> list[Point]:
-    return [point for point in found if OURS in point.us and point.fastest_peer]
+    return [point for point in found if point.subject in point.us and point.fastest_peer]
 
 
 def _loss_count(found: Sequence[Point]) -> Line:

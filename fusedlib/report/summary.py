@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fusedlib.evidence.compare import Comparison
+from fusedlib.evidence.kernel_records import YOURS
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
 from fusedlib.evidence.timings import Point
@@ -29,7 +30,7 @@ from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import count, factor, microseconds, origin, provenance, versions
 
 METHOD = (
-    "Speed-ups are a peer's median time over fusedlib's, for the peer's fastest variant, timed "
+    "Speed-ups are a peer's median time over the studied kernel's, for the peer's fastest variant, timed "
     "alone unless stated. Over several points they are geometric means. Brackets hold intervals "
     "of at least 90%, made from the medians' own 95% intervals."
 )
@@ -102,7 +103,8 @@ def headline(benches: Sequence[Kernels]) -> list[Block]:
     groups: list[tuple[Line, Sequence[Point]]] = []
     for kernels in benches:
         stale = (" ", Mark("stale", "bad")) if kernels.run.stale else ()
-        groups.append(((page_link(kernels.run.fusion), *stale), kernels.points))
+        whose = ", your kernel" * (YOURS in speed.subjects(kernels.points))
+        groups.append(((page_link(kernels.run.fusion), whose, *stale), kernels.points))
     note = f"Recorded on {benches[0].run.environment.device}. {METHOD}"
     return [speed.headline_table("fusion", groups), Caption(note)]
 

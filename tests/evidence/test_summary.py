@@ -42,6 +42,11 @@ def test_a_loss_is_over_three_percent_more_time(ours, lost):
     assert points(timing({"fusedlib": ours, "vllm": 10, "aiter": 20}))[0].is_loss is lost
 
 
+def test_a_users_kernel_is_the_subject_and_fusedlib_its_peer():
+    (point,) = points(timing({"yours": 4, "fusedlib": 2, "vllm": 3}))
+    assert (point.fastest_peer, point.speedup().value, point.is_loss) == ("fusedlib", 0.5, True)
+
+
 def test_the_floor_is_the_bytes_at_copy_bandwidth_and_beating_it_is_noticed():
     (point,) = points(timing({"fusedlib": 10, "vllm": 8}, floor_us=9))
     assert point.bandwidth_share == pytest.approx(0.9)
