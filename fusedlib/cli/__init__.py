@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fusedlib.cli import audit, measure, report
+from fusedlib.cli import audit, measure, new, report
 from fusedlib.errors import FusedlibError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     measure.check,
     measure.measure,
+    new.new,
     report.report,
     report.summary,
     report.compare,

@@ -4,16 +4,16 @@ import shlex
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fusedlib.errors import InputError, Unavailable
 
-if TYPE_CHECKING:
-    from fusedlib.evidence.run import Run
-
-Fusions = Annotated[list[str] | None, typer.Argument(help="By default, each of the five.")]
+_FUSIONS = "A fusion's name, or your own as module:FUSION. By default, each of the five."
+Fusions = Annotated[list[str] | None, typer.Argument(help=_FUSIONS)]
+Kernel = Annotated[str | None, typer.Option(help="Yours: module:function or file.py:function.")]
+Timeout = Annotated[float | None, typer.Option(help="Seconds for a check of yours. [default: 60]")]
 Cases = Annotated[list[str] | None, typer.Option("--case", help="A case or model. Repeatable.")]
 Quant = Annotated[str | None, typer.Option(help="Only the cases with this quantisation.")]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, as in 1,64,1024.")]
@@ -28,32 +28,28 @@ def check(
     tokens: Tokens = None,
     dtype: Dtype = "bfloat16",
     backend: Backend = None,
+    kernel: Kernel = None,
+    timeout: Timeout = None,
 ) -> None:
-    """Judge each back end against the float64 oracle. Exits with status 1 on a failure."""
-    from fusedlib.report import checks
-    from fusedlib.report.document import Heading, Paragraph
-    from fusedlib.report.render import Document
-    from fusedlib.study.measure import measure
+    """Judge each back end, or your kernel, against the float64 oracle. A failure exits with 1."""
+    from fusedlib.results import check
 
     failed = False
-    for name in _names(fusions):
-        run = measure(
-            name, parts=["check"], cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype,
-            backend=backend, command=_command(),
+    for spec, name in _chosen(fusions, kernel).items():
+        result = check(
+            spec, kernel, cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype,
+            backend=backend, timeout=timeout, command=_command(),
         )  # fmt: skip
-        if all(found.status == "skipped" for found in run.checks):
-            why = run.checks[0].detail if run.checks else run.skipped["check"]
-            raise Unavailable(f"nothing of {name} was checked: {why}")
-        outcome = Paragraph(checks.sentence(run, run))
-        Document([Heading(name), checks.by_input(run.checks), *checks.failures([run]), outcome]).print()
-        failed |= _failed(run)
+        typer.echo(f"{name}\n")
+        result.document().print()
+        failed |= not result.passed
     raise typer.Exit(failed)
 
 
 def measure(
     fusions: Annotated[
         list[str] | None,
-        typer.Argument(help='By default, each of the five. "all" is a model with all of them on.'),
+        typer.Argument(help=f'{_FUSIONS} "all" is a model with all of them on.'),
     ] = None,
     parts: Annotated[
         str, typer.Option(help="Of check, bench, step, logits, gsm8k, serving and overhead.")
@@ -64,6 +60,8 @@ def measure(
     tokens: Tokens = None,
     dtype: Dtype = "bfloat16",
     backend: Backend = None,
+    kernel: Kernel = None,
+    timeout: Timeout = None,
     jobs: Annotated[int, typer.Option(help="Processes that compile the benchmark.")] = 1,
     seed: int = 0,
     model: Annotated[str | None, typer.Option(help="For logits and GSM8K: name or folder.")] = None,
@@ -83,16 +81,17 @@ def measure(
     goodput: Annotated[list[str] | None, typer.Option(help="As in ttft:500. Repeatable.")] = None,
 ) -> None:
     """Take measurements and write a run file for each fusion."""
-    from fusedlib.study.measure import measure
+    from fusedlib.results import measure
 
-    names = _names(fusions)
+    names = _chosen(fusions, kernel)
     if out.suffix == ".json" and len(names) > 1:
         raise InputError("--out: a file holds one fusion; name a folder for several")
     failed = False
-    for name in names:
+    for spec, name in names.items():
         path = out if out.suffix == ".json" else out / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json"
         run = measure(
-            name, parts=[part.strip() for part in parts.split(",")], out=path, command=_command(),
+            spec, kernel, parts=[part.strip() for part in parts.split(",")], out=path,
+            command=_command(), timeout=timeout,
             cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype, backend=backend,
             jobs=jobs, seed=seed, model=model, problems=problems, resume=resume,
             speed_model=speed_model, layers=layers, tensor_parallel=tp, workload=workload,
@@ -103,8 +102,10 @@ def measure(
             typer.echo(f"{name}: skipped {part}: {reason}", err=True)
         if not run.measured:
             raise Unavailable(f"nothing of {name} could be measured, so no file was written")
-        typer.echo(f"Wrote {path}" + (", with failed checks" if _failed(run) else ""))
-        failed |= _failed(run)
+        if kernel or spec != name:
+            run.document().print()
+        typer.echo(f"Wrote {path}" + ", with failed checks" * bool(run.failures))
+        failed |= bool(run.failures)
     raise typer.Exit(failed)
 
 
@@ -129,10 +130,15 @@ def doctor() -> None:
         typer.echo(f"{name:<17}{value}")
 
 
-def _names(fusions: list[str] | None) -> list[str]:
+def _chosen(fusions: list[str] | None, kernel: str | None) -> dict[str, str]:
+    """Each fusion as it was typed, with its name."""
     from fusedlib.fusions import FUSIONS, find_fusion
+    from fusedlib.kernels import interpret_without_gpu
 
-    return [name if name == "all" else find_fusion(name).name for name in fusions or FUSIONS]
+    if kernel is not None and len(fusions or []) != 1:
+        raise InputError(f"--kernel: name the one fusion that it computes, of {', '.join(FUSIONS)}")
+    interpret_without_gpu()  # a user's module may import triton
+    return {spec: spec if spec == "all" else find_fusion(spec).name for spec in fusions or FUSIONS}
 
 
 def _counts(text: str | None) -> list[int] | None:
@@ -151,7 +157,3 @@ def _limits(pairs: list[str] | None) -> dict[str, float] | None:
 
 def _command() -> str:
     return shlex.join(["fusedlib", *sys.argv[1:]])
-
-
-def _failed(run: "Run") -> bool:
-    return any(found.status == "failed" for found in run.checks)

@@ -7,6 +7,8 @@ Mode = Literal["alone", "between_gemms"]
 
 OURS = "fusedlib"
 """The arm under study. Any other arm is a peer, named "library" or "library/variant"."""
+YOURS = "yours"
+"""A user's own kernel. Where it was timed it is the arm under study, and OURS is one more peer."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fusedlib.errors import Unavailable
-from fusedlib.evidence.kernel_records import Check
+from fusedlib.evidence.kernel_records import YOURS, Check
 from fusedlib.fusions.fusion import Case, Fusion, Inputs
 from fusedlib.fusions.judges import Finding
 from fusedlib.ops import BACKENDS
@@ -47,7 +48,7 @@ def check(
         for awkward, count in trials(fusion, tokens)
     ]
     progress = tqdm(jobs, f"check {fusion.name}", leave=False, disable=None)
-    return [check_one(fusion, *job, dtype, device, seed) for job in progress]
+    return [check_one(fusion, n, k, c, a, t, dtype, device, seed) for n, k, c, a, t in progress]
 
 
 def trials(fusion: Fusion, tokens: Sequence[int]) -> list[tuple[Awkward, int]]:
@@ -77,19 +78,36 @@ def check_one(
     try:
         with torch.no_grad(), _poisoned_allocations(), np.errstate(all="ignore"):
             result = kernel(**given)
-        findings = list(fusion.judge(result, **pristine))
-        if guard_inputs:
-            findings += _overwritten(fusion, result, given, pristine)
     except Unavailable as reason:
         return record("skipped", detail=str(reason))
     except Exception as error:
-        findings = [Finding(math.inf, f"raised {type(error).__name__}: {str(error)[-500:]}")]
+        if awkward.refusable and isinstance(error, ValueError | IndexError):
+            return record("passed", 0.0)
+        return record("failed", None, raised(error))
+    try:
+        findings = list(fusion.judge(result, **pristine))
+        if awkward.judge and all(finding.error <= 1 for finding in findings):
+            findings.append(awkward.judge(fusion, result, pristine))
+        if guard_inputs:
+            in_place = bool(fusion.in_place) or name == YOURS
+            findings += _overwritten(
+                fusion.activations if in_place else (), result, given, pristine
+            )
+    except Exception as error:
+        return record("failed", None, f"judging the {type(result).__name__} result {raised(error)}")
 
     worst = max((finding.error for finding in findings), default=0.0)
     if worst <= 1:
         return record("passed", round(worst, 3))
     detail = next(finding.detail for finding in findings if finding.error > 1)
     return record("failed", round(worst, 3) if math.isfinite(worst) else None, detail)
+
+
+def raised(error: BaseException) -> str:
+    """An exception on one line, with the function that it came from."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    text = " ".join(str(error).split())[-500:]
+    return f"raised {type(error).__name__} in {frame.f_code.co_name}" + f": {text}" * bool(text)
 
 
 @contextmanager
@@ -103,13 +121,15 @@ def _poisoned_allocations() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-def _overwritten(fusion: Fusion, result: Any, given: Inputs, pristine: Inputs) -> list[Finding]:
+def _overwritten(
+    writable: Sequence[str], result: Any, given: Inputs, pristine: Inputs
+) -> list[Finding]:
     """Inputs, and the buffers around them, must not change unless they are returned in place."""
     outputs = result if isinstance(result, tuple) else (result,)
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     for name, value in tensors.items():
         returned = any(isinstance(o, Tensor) and o.data_ptr() == value.data_ptr() for o in outputs)
-        if fusion.in_place and name in fusion.activations and returned:
+        if name in writable and returned:
             value.copy_(pristine[name])
     return [
         Finding(math.inf, f"the input {name}, or memory beside its rows, was overwritten")

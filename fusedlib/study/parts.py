@@ -1,0 +1,190 @@
+"""A study's options, and how each of its parts is measured."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusedlib import peers
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.kernel_records import OURS, Bench, Check
+from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.run import Run
+from fusedlib.fusions import Case, Fusion
+from fusedlib.ops import BACKENDS
+from fusedlib.ops.arguments import check_choice, count
+from fusedlib.study.awkward import PLAIN
+from fusedlib.study.bench import ROUNDS, TOKENS, Point, bench, host_cost
+from fusedlib.study.check import Kernel, backend_kernels, check
+from fusedlib.study.environment import default_device, environment
+from fusedlib.study.gpu_lock import gpu_turn
+from fusedlib.study.timing import copy_bandwidth
+
+if TYPE_CHECKING:
+    from fusedlib.study.model import ModelStudy, Record
+
+KERNEL_PARTS = ("check", "bench")
+PARTS = (*KERNEL_PARTS, "step", "logits", "gsm8k", "serving", "overhead")
+DEFAULT_PARTS = ("check", "bench", "step", "logits", "serving")
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+MAX_TOKENS = 2**20
+
+_CHECK_TOKENS = {"cpu": (3,), "cuda": (5, 48, 700, 6000)}
+_TIMED = ("step", "serving", "overhead")
+_LISTS = {
+    Step: "steps",
+    Logits: "logits",
+    Scores: "scores",
+    Serving: "serving",
+    Overhead: "overhead",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    cases: Sequence[str | Case] = ()
+    """By default every case is timed, and checks also take the fusion's variants."""
+    quant: str | None = None
+    """Only the cases with this quantisation."""
+    tokens: Sequence[int] = ()
+    dtype: str = "bfloat16"
+    backend: str | None = None
+    """By default every back end is checked, and Triton is timed."""
+    model: str | None = None
+    """The pretrained model for logits and GSM8K: a hub name or a folder."""
+    jobs: int = 1
+    """Processes that compile the benchmark side by side."""
+    seed: int = 0
+    timeout: float = 60
+    """Seconds that one check of a user's kernel may take, compiling included."""
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, tuple(DTYPES))
+        check_choice("backend", self.backend, (None, "auto", *BACKENDS))
+        count("jobs", self.jobs, 1)
+        count("seed", self.seed, 0)
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 86400:
+            raise InputError(f"timeout must be above 0 and at most a day; got {self.timeout!r}")
+        if not isinstance(self.tokens, Sequence) or isinstance(self.tokens, str):
+            raise InputError(f"tokens must be a list of counts; got {self.tokens!r}")
+        for tokens in self.tokens:
+            if count("tokens", tokens, 1) > MAX_TOKENS:
+                raise InputError(f"tokens must be at most {MAX_TOKENS}; got {tokens}")
+
+
+class Study:
+    """Checks all options first, then adds one part at a time to `run`."""
+
+    ops: Mapping[str, Kernel] | None = None
+    """What a model's on arm calls; by default fusedlib's own ops."""
+
+    def __init__(self, fusion: Fusion | None, given: dict[str, Any], command: str) -> None:
+        own = {field.name for field in fields(Options)}
+        self._fusion = fusion
+        self.options = Options(**{name: given[name] for name in given.keys() & own})
+        self.dtype = DTYPES[self.options.dtype]
+        if fusion:
+            fusion.select(self.options.cases, self.options.quant, variants=True)
+        self._model_options = {name: given[name] for name in given.keys() - own}
+        name = fusion.name if fusion else "all"
+        self.run = Run(name, environment(command, self.options.seed), {})
+        if self._model_options:
+            _ = self.model
+
+    @property
+    def fusion(self) -> Fusion:
+        if self._fusion is None:
+            raise Unavailable("each fusion has its own checks and benchmark")
+        return self._fusion
+
+    @cached_property
+    def model(self) -> "ModelStudy":
+        from fusedlib.study.model import ModelOptions, ModelStudy  # transformers is slow to import
+
+        options, given = self.options, self._model_options
+        if unknown := given.keys() - {field.name for field in fields(ModelOptions)}:
+            raise InputError(f"{min(unknown)} is not an option of measure")
+        chosen: dict[str, Any] = {"dtype": self.dtype, "backend": options.backend}
+        for name in ("speed_model", "accuracy_model", "workload"):
+            chosen[name] = getattr(self._fusion, name, None)
+        chosen["accuracy_model"] = options.model or chosen["accuracy_model"]
+        if options.quant in ("fp8_per_token", "fp8_per_group"):
+            chosen["quant"] = options.quant
+        chosen = {name: value for name, value in chosen.items() if value is not None} | given
+        return ModelStudy(self.run.fusion, ModelOptions(seed=options.seed, **chosen), self.ops)
+
+    def take(self, part: str) -> None:
+        if part == "check":
+            checks = self._check()
+            plain = [found for found in checks if found.input == PLAIN.name]
+            if all(found.status == "skipped" for found in plain):
+                raise Unavailable("; ".join(list(dict.fromkeys(c.detail for c in plain))[:3]))
+            self.run.checks.extend(checks)
+        elif part == "bench":
+            self._require_gpu()
+            self.run = replace(self.run, bench=self._bench())
+        else:
+            if self._fusion and not self._fusion.speed_model:
+                raise Unavailable(f"the engine has no place for {self._fusion.name} in a model")
+            if part in _TIMED:
+                self._require_gpu()
+            for record in self._records(part):
+                getattr(self.run, _LISTS[type(record)]).append(record)
+                if self.ops is None:
+                    self._exercised(
+                        *(n for n, calls in record.subject.kernel_calls.items() if calls)
+                    )
+
+    def _check(self) -> list[Check]:
+        options = self.options
+        kernels = backend_kernels(self.fusion, [options.backend] if options.backend else BACKENDS)
+        cases, tokens = self._checked_sizes()
+        self._exercised(self.fusion.name)
+        with gpu_turn(timed=False):
+            return check(
+                self.fusion, kernels, cases, default_device(), tokens, self.dtype, options.seed
+            )
+
+    def _checked_sizes(self) -> tuple[list[Case], Sequence[int]]:
+        cases = self.fusion.select(self.options.cases, self.options.quant, variants=True)
+        return cases, self.options.tokens or _CHECK_TOKENS[default_device().type]
+
+    def _bench(self) -> Bench:
+        points = self._points({OURS: self._timed_form()})
+        timings = bench(points, self.options.jobs)
+        host = host_cost(points[0])
+        self._exercised(self.fusion.name)
+        self.run.environment.versions.update(peers.versions())
+        return Bench(self._copy_bandwidth(), timings, host)
+
+    def _timed_form(self) -> Kernel:
+        return list(backend_kernels(self.fusion, [self.options.backend or "auto"]).values())[-1]
+
+    def _points(self, kernels: Mapping[str, Kernel]) -> list[Point]:
+        options = self.options
+        point = partial(Point, self.fusion, kernels, dtype=self.dtype, seed=options.seed)
+        cases = self.fusion.select(options.cases, options.quant)
+        return [point(case, tokens) for case in cases for tokens in options.tokens or TOKENS]
+
+    def _copy_bandwidth(self) -> float:
+        with gpu_turn(timed=True):
+            return copy_bandwidth(ROUNDS)
+
+    def _records(self, part: str) -> Iterator["Record"]:
+        if part in _TIMED:
+            with gpu_turn(timed=False):
+                self.model.warm_up()
+        with gpu_turn(timed=part in _TIMED):
+            yield from self.model.run(part)
+
+    def _require_gpu(self) -> None:
+        if not torch.cuda.is_available():
+            raise Unavailable("timing needs a GPU")
+        if self.run.environment.interpreted:
+            raise Unavailable("TRITON_INTERPRET is set, and interpreter time is not speed")
+
+    def _exercised(self, *fusions: str) -> None:
+        self.run.kernel_hashes.update({n: h for n in fusions if (h := built_in_hash(n))})

@@ -1,0 +1,58 @@
+"""my_op as a Fusion: all that fusedlib needs to check it and time it.
+
+fusedlib check my_op:FUSION
+fusedlib measure my_op:FUSION
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from my_op_kernel import launch
+from my_op_reference import reference
+from torch import Tensor
+
+from fusedlib.fusions import Case, Fusion, judges
+from fusedlib.fusions.fusion import Adapter, Inputs, nbytes
+
+
+def make_inputs(tokens: int, dtype: torch.dtype, device: torch.device, *, width: int) -> Inputs:
+    """The op's arguments by name. The keywords come from a case."""
+    gate, up = torch.randn(tokens, 2 * width, dtype=dtype, device=device).chunk(2, 1)
+    return {"gate": gate, "up": up}
+
+
+def least_bytes(gate: Tensor, up: Tensor) -> int:
+    """Both inputs are read once, and an output of gate's size is written."""
+    return nbytes(gate, up, gate)
+
+
+def judge(result: Tensor, **inputs: Tensor) -> Iterator[judges.Finding]:
+    """One finding per output. An honest kernel may round the activation and the product."""
+    oracle = reference(inputs["gate"], inputs["up"], precision=torch.float64)
+    yield judges.close("out", result, oracle, roundings=3)
+
+
+def peers() -> dict[str, Adapter]:
+    """Rivals by name. Each takes the inputs, and returns a call that only launches kernels."""
+
+    def inductor(**inputs: Tensor) -> Callable[[], Tensor]:
+        return partial(compiled, **inputs)
+
+    compiled = torch.compile(reference, fullgraph=True)
+    return {"inductor": inductor}
+
+
+FUSION = Fusion(
+    name="my_op",
+    title="SiLU and multiply",
+    op=launch,
+    reference=reference,
+    make_inputs=make_inputs,
+    cases=[Case("Llama-3-8B", {"width": 14336}), Case("Qwen3-235B expert", {"width": 1536})],
+    activations=["gate", "up"],  # the awkward inputs change these
+    odd_sizes={"width": 769},  # also what a failure may shrink
+    least_bytes=least_bytes,
+    judge=judge,
+    peers=peers,
+)

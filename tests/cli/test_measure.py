@@ -1,0 +1,93 @@
+import runpy
+import sys
+
+import pytest
+
+import fusedlib as fl
+from fusedlib.cli import main
+
+QUICK = ("--case", "Llama-3-8B", "--tokens", "1")
+KERNELS = """
+from fusedlib import reference
+
+def right(positions, q, k, table):
+    return reference.rope(positions, q, k, table)
+
+def wrong(positions, q, k, table):
+    return reference.rope(positions, q, k, table, style="gptj")
+"""
+
+
+@pytest.fixture
+def fusedlib(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder, and gives its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["fusedlib", *words])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("check softmax", "fusion must be one of"),
+        ("check os:sep", "not a Fusion"),
+        ("check rope --tokens 1;2", "--tokens"),
+        ("check --kernel a:b", "name the one fusion"),
+        ("check rope --kernel f", "not of the form"),
+        ("check rope --kernel absent.py:f", "there is no file"),
+        ("check rope --kernel os:absent", "defines no absent"),
+        ("measure all --kernel os:getcwd", 'not "all"'),
+        ("measure rope --goodput ttft", "--goodput"),
+        ("measure rope grouped_topk --out one.json", "a file holds one fusion"),
+        ("new 3d", "must be a Python name"),
+        ("new ../up", "must be a Python name"),
+        ("new torch", "already uses"),
+        ("new rope", "already uses"),
+    ],
+)
+def test_a_bad_argument_gets_a_message_and_writes_nothing(words, message, fusedlib, tmp_path):
+    status, printed = fusedlib(*words.split())
+    assert (status, list(tmp_path.iterdir())) == (2, [])
+    assert message in printed
+
+
+def test_an_existing_run_file_is_kept(fusedlib, tmp_path):
+    (tmp_path / "run.json").write_text("mine")
+    assert fusedlib("measure", "rope", "--out", "run.json")[0] == 2
+    assert (tmp_path / "run.json").read_text() == "mine"
+
+
+def test_a_failed_check_exits_with_1_and_its_run_is_still_written(fusedlib, tmp_path):
+    (tmp_path / "my_rope.py").write_text(KERNELS)
+    assert fusedlib("check", "rope", "--kernel", "my_rope:right", *QUICK)[0] == 0
+    status, printed = fusedlib("check", "rope", "--kernel", "my_rope.py:wrong", *QUICK)
+    assert status == 1
+    assert "Smallest failing input" in printed
+    wrong = ("--kernel", "my_rope:wrong", "--parts", "check", "--out", "run.json")
+    assert fusedlib("measure", "rope", *wrong, *QUICK)[0] == 1
+    assert fl.load_run(tmp_path / "run.json").checks[0].status == "failed"
+
+
+def test_a_new_study_passes_as_it_stands_and_is_never_overwritten(fusedlib, tmp_path):
+    assert fusedlib("new", "swish")[0] == 0
+    assert (
+        fusedlib("measure", "swish:FUSION", "--parts", "check", "--out", "run.json", *QUICK)[0] == 0
+    )
+    status, printed = fusedlib("summary", "run.json")
+    assert status == 0
+    assert "swish" in printed
+    assert "none failed" in printed
+    runpy.run_path("test_swish.py")["test_the_kernel_matches_the_oracle_on_every_awkward_input"]()
+
+    (tmp_path / "swish.ipynb").unlink()
+    (tmp_path / "swish_kernel.py").write_text("mine")
+    assert fusedlib("new", "swish")[0] == 2
+    assert (tmp_path / "swish_kernel.py").read_text() == "mine"
+    assert not (tmp_path / "swish.ipynb").exists()

@@ -1,0 +1,219 @@
+"""Checking a user's kernel: what it may look like, and what a failure tells."""
+
+import ctypes
+import inspect
+import linecache
+import os
+import threading
+import time
+from functools import partial
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import fusedlib as fl
+from fusedlib import reference
+from fusedlib.study.adapting import Adapted
+from fusedlib.study.awkward import PLAIN
+from fusedlib.study.check import check_one
+from fusedlib.study.worker import Worker
+from tests.study.faulty_kernels import norm
+
+NORM = fl.FUSIONS["rms_norm_quant"]
+CASE = "Qwen3-14B fp8_per_token"
+check = partial(fl.check, "rms_norm_quant", cases=[CASE], tokens=[3])
+
+
+def right(x, w, eps, residual=None):
+    out = reference.rms_norm_quant(x, w, eps=eps, residual=residual)
+    return out.values, out.scales[:, 0], out.residual
+
+
+def outcome(function, case=CASE, fusion=NORM):
+    kernel, cpu = Adapted(fusion, function), torch.device("cpu")
+    return check_one(fusion, "yours", kernel, fusion.select(case)[0], PLAIN, 3, torch.bfloat16, cpu)
+
+
+def in_place(x, weight, residual, eps):
+    values, scales, summed = right(x, weight, eps, residual)
+    return [values, scales, residual.copy_(summed)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        right,
+        in_place,
+        reference.rms_norm_quant,
+        lambda *args, **options: fl.rms_norm_quant(*args, **options),
+        lambda x, weight, /, residual, *, eps, gemma, block=8: right(x, weight, eps, residual),
+    ],
+)
+def test_a_kernel_may_be_written_in_any_natural_way(function):
+    assert outcome(function).status == "passed"
+
+
+def test_mla_may_return_one_flat_tuple():
+    def flat(q, kv, q_weight, kv_weight, **options):
+        out, kv = reference.mla_norm_quant(q, kv, q_weight, kv_weight, **options)
+        return out.values, out.scales, kv
+
+    assert outcome(flat, "DeepSeek-R1", fl.FUSIONS["mla_norm_quant"]).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("function", "case", "reason"),
+    [
+        (right, "Qwen3-14B fp8_static", "needs quant='fp8_static', scale"),
+        (right, "Gemma-2-2B", "needs gemma=True, keep_normed=True"),
+        (norm, CASE, "needs residual"),
+        (in_place, "Llama-3-8B fp8_per_token bounded", "needs scale_ub"),
+    ],
+)
+def test_a_case_that_needs_another_keyword_is_skipped_with_the_reason(function, case, reason):
+    found = outcome(function, case)
+    assert found.status == "skipped"
+    assert reason in found.detail
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda x, out: out[0], "should be a Quantized, but is Tensor"),
+        (lambda x, out: out[:2], "residual should be"),
+        (lambda x, out: (out[0], None, out[2]), "scales should be"),
+        (lambda x, out: (out[0], torch.empty_like(out[1]), out[2]), "is nan"),
+        (lambda x, out: (x.zero_(), out)[1], "the input x"),
+    ],
+)
+def test_a_misshapen_or_unwritten_output_or_a_changed_input_fails(spoil, words):
+    found = outcome(lambda x, weight, eps, residual: spoil(x, right(x, weight, eps, residual)))
+    assert found.status == "failed"
+    assert words in found.detail
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (norm, "nothing of rms_norm_quant was checked: the case needs residual"),
+        (lambda x, weight, epsilon: None, "needs 'epsilon'"),
+        (triton.jit(right), "launches this Triton kernel"),
+        (3, "callable"),
+        (partial(norm, fault=threading.Lock()), "cannot be sent to a worker"),
+    ],
+)
+def test_a_kernel_that_cannot_be_checked_is_an_error(kernel, words):
+    with pytest.raises(fl.InputError, match=words):
+        check(kernel)
+
+
+def test_raising_crashing_and_hanging_are_reported_and_the_other_checks_run(tmp_path):
+    def unruly(x, weight, eps, residual):
+        (tmp_path / str(os.getpid())).touch()
+        if not len(x):
+            ctypes.string_at(0)
+        if x.dtype == torch.float16:
+            raise KeyError("half")
+        while x.dtype == torch.float32:
+            time.sleep(1)
+        return right(x, weight, eps, residual)
+
+    result = check(unruly, timeout=20 if torch.cuda.is_available() else 5)
+    failed = {c.input: c.detail for c in result.checks if c.status != "passed"}
+    assert list(failed) == ["empty", "large float16", "float32"]
+    assert failed["empty"].startswith("crashed the process: Segmentation fault")
+    assert failed["large float16"].startswith("raised KeyError in unruly: 'half'")
+    assert failed["float32"].startswith("hung")
+    assert result.checks[-1].status == "passed"
+    for process in tmp_path.iterdir():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(process.name), 0)
+
+
+def test_a_failure_shows_the_smallest_input_and_code_that_rebuilds_it():
+    def wrong_when_large(x, weight, eps, residual):
+        large = len(x) >= 11 and x.shape[1] > 1000
+        return right(x, weight * (2 if large else 1), eps, residual)
+
+    result = check(wrong_when_large, tokens=[3, 40], seed=5)
+    (failure,) = result.failures
+    assert "tokens=11, width=1280." in failure
+    assert "what changes at 11 tokens" in failure
+    inputs = eval(failure.partition("Rebuild: ")[2])
+    assert inputs["x"].shape == (11, 1280)
+    del inputs["quant"]
+    row = int(failure.partition("goes wrong there: scales[")[2].partition(",")[0])
+    assert f"is {wrong_when_large(**inputs)[1][row]:.6g}, not" in failure
+    assert "width=1280" in result._repr_html_()
+
+
+CELL = """
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+SIZE = tl.constexpr(4)
+
+@JITFunction
+def twice(x):
+    return 2 * x
+
+@JITFunction
+def kernel(pointer):
+    tl.store(pointer + tl.arange(0, SIZE), twice(tl.arange(0, SIZE)))
+"""
+
+
+def test_a_triton_kernel_from_a_notebook_cell_reaches_the_worker_with_its_source(
+    device, monkeypatch
+):
+    monkeypatch.setitem(
+        linecache.cache, "<cell>", (len(CELL), None, CELL.splitlines(True), "<cell>")
+    )
+    exec(compile(CELL, "<cell>", "exec"), cell := {"__name__": "__main__"})
+
+    def launch(kernel):
+        kernel[(1,)](out := torch.zeros(4, dtype=torch.int32, device=device))
+        return out.tolist(), inspect.getsource(kernel.fn)
+
+    worker = Worker(cell["kernel"])
+    assert worker.call(launch) == ([0, 2, 4, 6], CELL.split("\n\n")[-1])
+    worker.stop()
+
+
+def test_a_worker_is_reused():
+    worker = Worker(None)
+    pids = {worker.call(lambda _: os.getpid()) for _ in range(3)}
+    worker.stop()
+    assert len(pids - {os.getpid()}) == 1
+
+
+def test_a_right_kernel_is_not_blamed_for_the_interpreters_faults(device):
+    @triton.autotune([triton.Config({"N": 256}, num_warps=n) for n in (2, 4)], key=[])
+    @triton.jit
+    def kernel(x_ptr, sums_ptr, codes_ptr, count, N: tl.constexpr):
+        for start in range(0, count, N):
+            i = start + tl.arange(0, N)
+            x = tl.load(x_ptr + i)
+            tl.store(sums_ptr + i, tl.where(x > 0 and i % 2 == 0, x + 1.5, x * x))
+            tl.store(codes_ptr + i, x.to(tl.float32) * 300)
+
+    def compare(_):
+        x = torch.randn(2048, dtype=torch.bfloat16, device=device)
+        sums, codes = torch.empty_like(x), torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        kernel[(1,)](x, sums, codes, len(x))
+        chosen = (x > 0) & (torch.arange(len(x), device=device) % 2 == 0)
+        want = (x.float() * 300).clamp(-448, 448).to(codes.dtype)
+        return sums.equal(torch.where(chosen, x + 1.5, x * x)), codes.float().equal(want.float())
+
+    worker = Worker(None)
+    assert worker.call(compare) == (True, True)
+    worker.stop()
+
+
+@pytest.mark.parametrize("case", ["Qwen3-14B fp8_static", "DeepSeek-V3"])
+def test_our_own_kernels_pass_the_inputs_that_are_kept_for_users(case):
+    name = "grouped_topk" if case == "DeepSeek-V3" else "rms_norm_quant"
+    result = fl.check(name, partial(getattr(fl, name), backend="triton"), cases=[case], tokens=[2])
+    assert result.passed, result.failures
