@@ -1,0 +1,13 @@
+"""The SGLang plugin. Every SGLang process calls `register`, whether or not it was asked for."""
+
+
+def register() -> None:
+    try:
+        from fusedlib.plugins.switches import read_switches
+
+        if switches := read_switches():
+            from fusedlib.plugins.sglang.runner import install
+
+            install(switches)
+    except Exception as error:  # SGLang would log it and go on without the plugin
+        raise SystemExit(f"fusedlib cannot hook SGLang: {error}") from error

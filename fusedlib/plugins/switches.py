@@ -1,0 +1,70 @@
+"""The environment variables that switch fusions on in a server, and its workers' call counts."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.files import write_text
+from fusedlib.plugins.sites import Report, chosen
+
+NAMES = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
+_PUBLISH_SECONDS = 0.25
+
+
+class Switches(NamedTuple):
+    fusions: list[str]
+    backend: str
+    strict: bool
+    """Each fusion was asked for by name. "all" means those that the model has a place for."""
+
+    def require(self, working: Iterable[str], report: Report) -> None:
+        """Stop unless the fusions that were asked for are among those that work."""
+        missing = [name for name in self.fusions if name not in set(working)]
+        if missing and (self.strict or missing == self.fusions):
+            left = Report(site for site in report.left if site.fusion in missing)
+            why = left or "The model has no such layer that fusedlib knows."
+            raise Unavailable(f"FUSEDLIB_FUSIONS: cannot hook {', '.join(missing)}. {why}")
+
+    def launches(self) -> dict[str, int]:
+        """This process's kernel launches by fusion. The plain PyTorch back end is no kernel."""
+        from fusedlib.ops import calls
+
+        counts = {name: calls[name, "triton"] + calls[name, "aiter"] for name in self.fusions}
+        used = {name: count for name, count in counts.items() if count}
+        return used if used and not self.strict else counts
+
+    def publish(self) -> None:
+        """Keep $FUSEDLIB_CALLS_DIR/<pid>.json up to date, from a thread."""
+        if folder := os.environ.get("FUSEDLIB_CALLS_DIR"):
+            path = Path(folder, f"{os.getpid()}.json")
+            write_text(path, json.dumps(self.launches()))  # a bad folder stops the start-up
+            threading.Thread(target=_follow, args=(path, self.launches), daemon=True).start()
+
+
+def read_switches() -> Switches | None:
+    """What the environment asks for. If that is nothing, torch is not imported."""
+    names = os.environ.get("FUSEDLIB_FUSIONS", "").replace(",", " ").split()
+    if not names:
+        return None
+    from fusedlib.ops import choose_backend
+
+    backend, strict = os.environ.get("FUSEDLIB_BACKEND") or "auto", names != ["all"]
+    try:
+        choose_backend("cpu", backend)
+        return Switches(chosen(names if strict else None, NAMES), backend, strict)
+    except InputError as error:  # its first word is the argument's name
+        name, rest = str(error).split(" ", 1)
+        raise InputError(f"FUSEDLIB_{name.upper()} {rest}") from None
+
+
+def _follow(path: Path, read: Callable[[], dict[str, int]]) -> None:
+    written = None
+    while True:
+        time.sleep(_PUBLISH_SECONDS)
+        if (counts := read()) != written:
+            write_text(path, json.dumps(written := counts))

@@ -1,0 +1,145 @@
+"""Hooks for vLLM's RoPE layers, routers and MLA."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
+
+from fusedlib import ops
+from fusedlib.ops.routing import MAX_EXPERTS
+from fusedlib.plugins.layers import (
+    Slot,
+    around,
+    definer,
+    hook_latent_norms,
+    is_rotary,
+    rope_inputs,
+    rotate,
+)
+from fusedlib.plugins.sites import Left
+from fusedlib.reference.formats import Quantized
+
+
+def rope(layer: Any, backend: str) -> bool:
+    if not is_rotary(layer):
+        return False
+    rope_inputs(layer)
+    # Eager callers may count on q and k changing in place; compiled ones only if the class says so.
+    in_place = hasattr(layer, "rope_is_inplace")
+    in_place_compiled = in_place and layer.rope_is_inplace and layer.enabled()
+
+    def forward(
+        positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
+    ) -> Any:
+        mutate = in_place_compiled if torch.compiler.is_compiling() else in_place
+        table, style = rope_inputs(layer)
+        return rotate(
+            ops.rope_ if mutate else ops.rope, positions, query, key, table, layer.head_size,
+            offsets, style=style, backend=backend,
+        )  # fmt: skip
+
+    layer.forward = forward
+    return True
+
+
+def grouped_topk(runner: Any, backend: str) -> bool:
+    router: Any = getattr(runner, "router", None)
+    if not (kind := definer(router, "_compute_routing")):
+        return False
+    if getattr(runner, "is_monolithic", False):
+        raise Left("its MoE kernel routes by itself; choose another --moe-backend")
+    if kind not in ("GroupedTopKRouter", "FusedTopKRouter", "FusedTopKBiasRouter"):
+        raise Left(f"{kind} has a routing rule of its own")
+    if router.scoring_func not in ("softmax", "sigmoid"):
+        raise Left(f"it scores with {router.scoring_func}")
+    if getattr(router, "_hash_indices_table", None) is not None or router.bias_vl is not None:
+        raise Left("it routes by token id")
+    experts, groups = router.global_num_experts, getattr(router, "num_expert_group", 1)
+    if experts > MAX_EXPERTS or experts <= groups or experts % groups:
+        raise Left(f"the op cannot route {experts} experts in {groups} groups")
+    shared = getattr(router, "num_fused_shared_experts", 0)
+    if shared and kind == "GroupedTopKRouter":
+        raise Left("aiter fills in its shared experts")
+
+    def route(hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any) -> Any:
+        return ops.grouped_topk(
+            router_logits, top_k=router.top_k, scoring=router.scoring_func, num_groups=groups,
+            topk_groups=getattr(router, "topk_group", 1), renormalize=router.renormalize,
+            bias=getattr(router, "e_score_correction_bias", None),
+            scale=getattr(router, "routed_scaling_factor", 1.0), num_shared=shared,
+            shared_weight=getattr(router, "shared_expert_weight", 1.0), backend=backend,
+            padding=get_moe_padding_mask(len(router_logits)) if router.masks_padding else None,
+        )  # fmt: skip
+
+    router._compute_routing = route
+    return True
+
+
+def mla_norm_quant(layer: Any, backend: str) -> bool:
+    if definer(layer, "forward") != "MultiHeadLatentAttentionWrapper":
+        return False
+    if layer.q_lora_rank is None:
+        raise Left("it has no query latent")
+    linear, latents, quantised = layer.q_b_proj, Slot(), Slot()
+    quantiser = _quantiser(linear)
+    format = _format(quantiser)
+
+    def project(original: Any, hidden_states: Tensor) -> Any:
+        out = original(hidden_states)
+        latents.value = out[0]
+        return out
+
+    def options() -> dict[str, Any]:
+        return dict(format, scale=linear.input_scale if quantiser.static else None, backend=backend)
+
+    def deliver(out: Quantized) -> None:
+        quantised.value = out.values, out.scales
+
+    def quantise(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return quantised.take() or original(*args, **kwargs)
+
+    hook_latent_norms(layer, latents.take, options, deliver)
+    around(layer.fused_qkv_a_proj, "forward", project)
+    around(quantiser, "forward", quantise)
+    layer.fuse_qkv_rmsnorm = False
+    return True
+
+
+def _quantiser(linear: Any) -> Any:
+    """The QuantFP8 that a linear layer passes its input through."""
+    method = getattr(linear, "scheme", None) or getattr(linear, "quant_method", None)
+    kernel = getattr(method, "fp8_linear", None)
+    if kernel is None:
+        raise Left("q_b_proj is not an FP8 layer")
+    usual = definer(kernel, "apply_weights") in ("Fp8LinearKernel", "Fp8BlockLinearKernel")
+    if not usual or not getattr(kernel, "apply_input_quant", True):
+        raise Left(f"{type(kernel).__name__} takes unquantised input; choose another kernel")
+    if getattr(linear, "input_scale_ub", None) is not None:
+        raise Left("q_b_proj bounds its input's scale")
+    return kernel.quant_fp8
+
+
+def _format(quantiser: Any) -> dict[str, Any]:
+    shape = quantiser.group_shape
+    if quantiser.static and shape == GroupShape.PER_TENSOR:
+        return {"quant": "fp8_static"}
+    if not quantiser.static and shape == GroupShape.PER_TOKEN:
+        return {"quant": "fp8_per_token"}
+    if quantiser.static or shape not in (GroupShape(1, 64), GroupShape(1, 128)):
+        raise Left(f"the op has no FP8 scales of {shape}")
+    ue8m0 = quantiser.use_ue8m0
+    deep_gemm = ue8m0 and quantiser.use_deep_gemm_supported
+    if deep_gemm and DeepGemmQuantScaleFMT.from_oracle() == DeepGemmQuantScaleFMT.UE8M0:
+        raise Left("DeepGEMM wants packed UE8M0 scales")
+    layout = scale_layout(quantiser.column_major_scales, quantiser.tma_aligned_scales)
+    return dict(quant="fp8_per_group", group_size=shape.col, scale_layout=layout, ue8m0=ue8m0)
+
+
+def scale_layout(column_major: bool, tma_aligned: bool) -> str:
+    return ("column_aligned" if tma_aligned else "column") if column_major else "row"
+
+
+HOOKS = {"rope": rope, "grouped_topk": grouped_topk, "mla_norm_quant": mla_norm_quant}
