@@ -79,12 +79,17 @@ def fp8_linear_kernel(
     row_ptr = (weight_ptr + split * SPAN + rows.to(tl.int64) * weight_stride)[:, None]
     token_ptr = (values_ptr + split * SPAN + token.to(tl.int64) * values_stride)[None, :]
 
-    if P.pdl:
-        if trigger == 1:
-            tl.extra.cuda.gdc_launch_dependents()
-        for first in tl.range(0, lead, 256, num_stages=1):
-            prefetch_lines(row_ptr, first, 256, SPAN)
+    if P.early:
+        if roll == 1:
+            tl.inline_asm_elementwise(
+                "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+                "=r,l,r,r", [row_ptr.to(tl.int64), lead, (tl.arange(0, 2)[None, :] == 0).to(tl.int32)], tl.int32, is_pure=False, pack=1,
+            )
+        else:
+            for first in tl.range(0, lead, 256, num_stages=1):
+                prefetch_lines(row_ptr, first, 256, SPAN)
         tl.extra.cuda.gdc_wait()
+    if P.chains:  # noqa: SIM102
         if trigger == 2:
             tl.extra.cuda.gdc_launch_dependents()
 
@@ -97,8 +102,10 @@ def fp8_linear_kernel(
         inside = columns < SPAN if SPAN % P.tile_depth else columns >= 0
         w = load_fp8(row_ptr + columns[None, :], inside[None, :] if SPAN % P.tile_depth else True, P)
         x = load_fp8(token_ptr + columns[:, None], inside[:, None] & (token < tokens)[None, :], P)
-        if P.pdl:
-            prefetch_lines(row_ptr, first + roll, P.tile_depth, SPAN)
+        if P.chains:
+            prefetch_lines(row_ptr, first + tl.where(roll == 1, SPAN, roll), P.tile_depth, SPAN)
+            if first == SPAN + trigger * P.tile_depth:
+                tl.extra.cuda.gdc_launch_dependents()
         if P.blockwise:
             group = (split * SPAN + first) // 128
             weight_scale = tl.load(
@@ -109,8 +116,8 @@ def fp8_linear_kernel(
         else:
             # Hopper's FP8 units keep about 14 bits of a sum, so each tile's is added in float32.
             total += tl.dot(w, x) * token_scale[None, :]
-    if P.pdl:  # noqa: SIM102
-        if trigger == 4:
+    if P.chains:  # noqa: SIM102
+        if trigger != 0:
             tl.extra.cuda.gdc_launch_dependents()
 
     if not P.blockwise:
@@ -138,7 +145,7 @@ def plan(
     """The launch rule."""
     t = LINEAR.get((outputs, depth), {})
     return LinearPlan(
-        **schedule(device, t.get("warps", 4), overlap=True) | {"pdl": int(target(device).pdl), "prefetch": 0},
+        **schedule(device, t.get("warps", 4), chains=True, prefetch=True),
         outputs=outputs,
         depth=depth,
         blockwise=blockwise,
@@ -161,6 +168,7 @@ def fp8_linear(
     *,
     bias: Tensor | None,
     out_dtype: torch.dtype,
+    gated: bool = False,
 ) -> Tensor:
     tokens, (outputs, depth) = len(values), weight.shape
     blockwise = weight_scales.shape != (outputs, 1)

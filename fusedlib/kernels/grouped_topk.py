@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, Plan, bucket, launch, schedule
 from fusedlib.kernels.select_blocks import TAKEN, WORST, take_best, to_key, top_two
-from fusedlib.kernels.target import at_least, block, fast_exp, fast_inverse, larger, late, prefetch, wait
+from fusedlib.kernels.target import at_least, block, fast_exp, fast_inverse, larger, prefetch, wait
 
 UNDERFLOW = tl.constexpr(-104.0)  # float32's exp is 0 from here down, so these logits tie
 
@@ -27,6 +27,7 @@ class RouterPlan(Plan):
     rows: int
     """Tokens per program, one after another."""
     lanes: int
+    unroll: bool
 
 
 @block
@@ -103,7 +104,7 @@ def best_groups(
     # Spread over the whole warp again, since only a full warp reduces in one instruction.
     keys = tl.reshape(tl.broadcast_to(to_key(scores)[:, None], (GROUPS, STEP)), (GROUPS * STEP,))
     ids = tl.arange(0, GROUPS * STEP) // STEP  # groups that only pad lose every tie
-    return take_best((keys,), (ids,), P.kept_groups, P.lanes)
+    return take_best((keys,), (ids,), P.kept_groups, P.lanes, P.unroll)
 
 
 @block
@@ -126,8 +127,7 @@ def route(row_ptr: tl.tensor, bias_ptr: tl.tensor, OUT: tl.constexpr, P: tl.cons
         choice = load_choice(row_ptr, bias_ptr, ids, real, terms, P)
         keys += (tl.where(real, to_key(choice), TAKEN),)
         candidates += (ids,)
-    ids = take_best(keys, candidates, P.top_k, OUT)
-    late(P)
+    ids = take_best(keys, candidates, P.top_k, OUT, P.unroll)
 
     if P.softmax and P.renormalize and bias_ptr is None:
         terms = (terms[0], 1.0)  # the sum cancels, so it is never computed
@@ -154,8 +154,8 @@ def grouped_topk_kernel(
 ) -> None:
     """One warp per program and token, with no shared memory and no barrier."""
     first = tl.program_id(0).to(tl.int64) * P.rows
-    soon = first + P.ahead + tl.arange(0, P.rows)[:, None]
-    prefetch(logits_ptr + soon * logits_stride, P.experts, soon < tokens, P)
+    mine = first + tl.arange(0, P.rows)[:, None]
+    prefetch(logits_ptr + mine * logits_stride, P.experts, mine < tokens, P)
     if bias_ptr is not None:
         prefetch(bias_ptr, P.experts, first == 0, P)
     wait(P)
@@ -191,9 +191,9 @@ def plan(
     """The launch rule."""
     if kept_groups == groups:
         groups = kept_groups = 1
-    rows = TUNE.get("rows", min(max(tokens // 4096, 1), 8))
+    rows = TUNE.get("rows", 2 if tokens > 4096 and groups == 1 else 1)
     return RouterPlan(
-        **schedule(device, 1, overlap=True),
+        **schedule(device, 1, chains=tokens <= 2048, prefetch=tokens <= 512),
         experts=experts,
         groups=groups,
         kept_groups=kept_groups,
@@ -202,6 +202,7 @@ def plan(
         softmax=softmax,
         renormalize=renormalize,
         rows=rows,
+        unroll=TUNE.get("unroll", True),
         lanes=triton.next_power_of_2(max(32, groups)),
     )
 

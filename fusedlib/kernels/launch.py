@@ -1,13 +1,14 @@
 """Planning and launching a kernel."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedlib.kernels import Launch, watcher
+from fusedlib.kernels.capture import follows_ours, mark_ours
 from fusedlib.kernels.target import target
 
 TUNE: dict = {}
@@ -19,17 +20,24 @@ class Plan:
 
     warps: int
     ptx: bool
-    pdl: int
-    prefetch: int
-    ahead: int
+    chains: int
+    """It lets the next kernel start early, and has a form that starts early itself."""
+    prefetch: bool
+    """That form prefetches its inputs while it waits."""
+    early: bool
+    """This is that form."""
 
 
-def schedule(device: torch.device, warps: int, overlap: bool) -> dict[str, Any]:
-    """Plan's fields. `warps` counts 32 lanes; `overlap` asks to start behind the last kernel."""
+def schedule(device: torch.device, warps: int, chains: bool, prefetch: bool) -> dict[str, Any]:
+    """Plan's fields. `warps` counts 32 lanes, whatever the target's wave."""
     gpu = target(device)
-    pdl = TUNE.get("pdl", 2 * overlap) * gpu.pdl
-    fetch = TUNE.get("prefetch", 0) * gpu.pdl
-    return {"warps": max(warps * 32 // gpu.wave, 1), "ptx": gpu.ptx, "pdl": pdl, "prefetch": fetch, "ahead": TUNE.get("ahead", 0)}
+    return {
+        "warps": max(warps * 32 // gpu.wave, 1),
+        "ptx": gpu.ptx,
+        "chains": TUNE.get("chains", int(chains)) * gpu.pdl,
+        "prefetch": TUNE.get("prefetch", prefetch),
+        "early": False,
+    }
 
 
 def bucket(tokens: int) -> int:
@@ -44,17 +52,45 @@ def aligned(*tensors: Tensor | None) -> bool:
 def launch(
     kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple[Any, ...], plan: Plan
 ) -> None:
-    """Run `kernel(*tensors, *scalars, plan)`. Any tensor but the first may be None."""
+    """Run `kernel(*tensors, *scalars, plan)`. Any tensor but the first may be None.
+
+    A dependent launch gains about 0.6 us behind a kernel that releases it early, as ours do, and
+    loses 0.25 us behind one that does not, such as a library GEMM. So it is used only in a CUDA
+    graph, where the kernel before is known, and only behind one of ours.
+    """
     if not programs:
         return
-    options = {"num_warps": plan.warps} | ({"launch_pdl": True} if plan.pdl not in (0, 5) else {})
-    run = partial(kernel[(programs,)], *map(_as_bytes, tensors), *scalars, plan, **options)
+    arguments = (*map(_as_bytes, tensors), *scalars)
     with torch.cuda.device(tensors[0].get_device()):
+        captured = plan.chains and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if captured and (follows_ours() or TUNE.get("force")):
+            plan = _early(plan)
+        run = partial(kernel[(programs,)], *arguments, plan, **_options(plan))
         compiled = run()
+        if captured:
+            mark_ours()
+        elif plan.chains and compiled.hash not in _paired:  # a capture is no time to compile
+            early = kernel.warmup(*arguments, _early(plan), grid=(1,), **_options(_early(plan)))
+            if tensors[0].is_cuda:
+                early[1, 1, 1]  # loads it
+            _paired.add(compiled.hash)
     if (launches := watcher.get()) is not None:
         launches.append(Launch(programs, tensors, (*scalars, plan), compiled, run))
 
 
+_paired: set[str] = set()
+
+
+@cache
+def _early(plan: Plan) -> Plan:
+    return replace(plan, early=True)
+
+
+def _options(plan: Plan) -> dict[str, Any]:
+    return {"num_warps": plan.warps} | ({"launch_pdl": True} if plan.early else {})
+
+
 def _as_bytes(tensor: Tensor | None) -> Tensor | None:
     """FP8 goes in as bytes, since some targets have no FP8 pointer type."""
-    return tensor.view(torch.uint8) if tensor is not None and tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+    fp8 = tensor is not None and tensor.is_floating_point() and tensor.itemsize == 1
+    return tensor.view(torch.uint8) if tensor is not None and fp8 else tensor

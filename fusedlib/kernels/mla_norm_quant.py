@@ -1,6 +1,6 @@
 """MLA's two latent norms, and the query's quantisation, in one launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fusedlib.kernels.launch import TUNE, bucket, launch
 from fusedlib.kernels.norm_blocks import norm_row
-from fusedlib.kernels.row_blocks import RowPlan, prefetch_row, row_plan
+from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
-from fusedlib.kernels.target import prefetch, wait
+from fusedlib.kernels.target import prefetch, prefetch_now, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
@@ -22,6 +22,7 @@ class MlaPlan(RowPlan):
     """The query latent's plan, with the key-value latent's inside it."""
 
     kv: RowPlan
+    ahead: int
     programs: int
     """Per token. The last one normalises kv, on its own or after its share of q."""
 
@@ -56,8 +57,11 @@ def mla_norm_quant_kernel(
             pad_shuffled(scales_ptr, tl.program_id(0) - tokens * P.programs, tokens, P)
             return
 
+    if P.ahead:  # rows this short keep too few bytes in flight, so ask for a later one as well
+        prefetch_now(q_ptr + (token + P.ahead) * q_stride, P.width, token + P.ahead < tokens, P)
+        prefetch_now(kv_ptr + (token + P.ahead) * kv_stride, KV.width, token + P.ahead < tokens, P)
     if part < P.parts:
-        prefetch_row(q_ptr, q_stride, token, part, tokens, P)
+        prefetch(q_ptr + token * q_stride, P.width, part == 0, P)
         prefetch(q_weight_ptr, P.width, tl.program_id(0) == 0, P)
         wait(P)
         norm_row(
@@ -65,7 +69,7 @@ def mla_norm_quant_kernel(
             q_normed_ptr, token, part, scale_token_stride, scale_group_stride, eps, False, P,
         )  # fmt: skip
     if part == P.programs - 1:
-        prefetch_row(kv_ptr, kv_stride, token, 0, tokens, KV)
+        prefetch(kv_ptr + token * kv_stride, KV.width, token >= 0, P)
         prefetch(kv_weight_ptr, KV.width, token == 0, P)
         wait(P)
         norm_row(
@@ -76,11 +80,13 @@ def mla_norm_quant_kernel(
 
 @cache
 def plan(device: torch.device, tokens: int, width: int, kv_width: int, format: Format) -> MlaPlan:
-    """The launch rule."""
-    warps = min(max(triton.next_power_of_2(max(width, kv_width)) // 1024, 1), 16)
-    shape: dict[str, Any] = {"warps": TUNE.get("warps", warps), "per_thread": TUNE.get("per_thread", 8), "overlap": tokens <= 1024}
-    q = row_plan(device, width, format, split=TUNE.get("split", tokens <= 64), **shape)
-    return MlaPlan(**vars(q), programs=q.parts + TUNE.get("apart", 1), kv=row_plan(device, kv_width, None, split=False, **shape))
+    """The launch rule. Many tokens take few warps each, to get more rows onto an SM."""
+    many = tokens > 256
+    warps = min(max(triton.next_power_of_2(max(width, kv_width)) // (1024 if many else 512), 1), 16)
+    q = row_plan(device, tokens, width, format, warps, split=not many and tokens <= 128)
+    kv = row_plan(device, tokens, kv_width, None, warps, split=False)
+    ahead = TUNE.get("ahead", 1024 if tokens > 2048 and q.chains else 0)
+    return MlaPlan(**vars(q), kv=replace(kv, parts=1), ahead=ahead, programs=q.parts + (not many))
 
 
 def mla_norm_quant(

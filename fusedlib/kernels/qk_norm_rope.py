@@ -40,7 +40,8 @@ def qk_norm_rope_kernel(
     """P.rows heads per program, in float32 from load to store. In place, v is never touched."""
     token, head, live = my_heads(tokens, P)
     source = qkv_ptr + token * token_stride + head * P.channels
-    weight_ptr = choose(head < P.q_heads, q_weight_ptr, k_weight_ptr, P)
+    is_q = head < P.q_heads
+    weight_ptr = choose(is_q, q_weight_ptr, k_weight_ptr, P) if P.k_heads else q_weight_ptr + 0 * head
 
     position_ptr = positions_ptr + token * position_stride
     prefetch(source, P.channels, live, P)

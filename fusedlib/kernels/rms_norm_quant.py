@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import TUNE, bucket, launch
+from fusedlib.kernels.launch import bucket, launch
 from fusedlib.kernels.norm_blocks import norm_row
-from fusedlib.kernels.row_blocks import RowPlan, prefetch_row, row_plan
+from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
 from fusedlib.kernels.target import prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
@@ -49,14 +49,14 @@ def rms_norm_quant_kernel(
             pad_shuffled(scales_ptr, tl.program_id(0) - tokens * P.parts, tokens, P)
             return
 
-    prefetch_row(x_ptr, x_stride, token, part, tokens, P)
-    prefetch_row(residual_ptr, residual_stride, token, part, tokens, P)
+    x_ptr += token * x_stride
+    prefetch(x_ptr, P.width, part == 0, P)
+    if residual_ptr is not None:
+        residual_ptr += token * residual_stride
+        prefetch(residual_ptr, P.width, part == 0, P)
     prefetch(weight_ptr, P.width, tl.program_id(0) == 0, P)
     if limit_ptr is not None:
         prefetch(limit_ptr, 1, tl.program_id(0) == 0, P)
-    x_ptr += token * x_stride
-    if residual_ptr is not None:
-        residual_ptr += token * residual_stride
     wait(P)
     norm_row(
         x_ptr, residual_ptr, weight_ptr, limit_ptr, values_ptr, scales_ptr, summed_ptr, normed_ptr,
@@ -66,13 +66,7 @@ def rms_norm_quant_kernel(
 
 @cache
 def plan(device: torch.device, tokens: int, width: int, format: Format, gemma: bool) -> NormPlan:
-    """The launch rule."""
-    warps = min(max(triton.next_power_of_2(width) // 1024, 1), 16)
-    row = row_plan(
-        device, width, format, warps=TUNE.get("warps", warps), per_thread=TUNE.get("per_thread", 8),
-        split=TUNE.get("split", tokens <= 8), overlap=tokens <= 1024,
-    )  # fmt: skip
-    return NormPlan(**vars(row), gemma=gemma)
+    return NormPlan(**vars(row_plan(device, tokens, width, format)), gemma=gemma)
 
 
 def rms_norm_quant(

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusedlib.kernels.launch import TUNE, Plan, schedule
-from fusedlib.kernels.target import block, narrow, late, peek, prefetch
+from fusedlib.kernels.target import block, narrow, peek, prefetch
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +41,9 @@ def rotary_plan(
     pairs = triton.next_power_of_2(channels // 2)
     work = tokens * sum(counts) * pairs
     warps = TUNE.get("warps", 4)
-    per_thread = TUNE.get("per_thread", 4 if work <= 2**18 or style != "neox" else 8)
+    per_thread = TUNE.get("per_thread", 4 if work <= 2**16 or style != "neox" else 8)
     return RotaryPlan(
-        **schedule(device, warps, overlap=work <= 2**22),
+        **schedule(device, warps, chains=True, prefetch=work <= 2**20),
         q_heads=counts[0],
         k_heads=counts[1],
         heads=sum(counts),
@@ -53,7 +53,7 @@ def rotary_plan(
         rows=max(warps * 32 * per_thread // pairs, 2),
         pairs=pairs,
         aligned=aligned,
-        guess=TUNE.get("guess", True),
+        guess=TUNE.get("guess", work <= 2**17),
     )
 
 
@@ -119,7 +119,7 @@ def prefetch_angles(
     P: tl.constexpr,
 ) -> None:
     """Prefetch the table row that each token will probably need. A stale guess only costs time."""
-    if P.prefetch and P.guess:
+    if P.early and P.guess:
         guess = tl.minimum(tl.maximum(peek(position_ptr), 0), table_rows - 1)
         prefetch(table_ptr + guess.to(tl.int64) * table_stride, 2 * P.half, first_head, P)
     else:
@@ -154,7 +154,6 @@ def normalize(
 
 @block
 def rotate(a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    late(P)
     turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
     if P.channels > 2 * P.half:
         turns = tl.arange(0, P.pairs)[None, :] < P.half

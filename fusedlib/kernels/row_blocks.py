@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusedlib.kernels.launch import schedule
+from fusedlib.kernels.launch import TUNE, schedule
 from fusedlib.kernels.quant_blocks import (
     QuantPlan,
     dynamic_scale,
@@ -14,7 +14,7 @@ from fusedlib.kernels.quant_blocks import (
     store_groups,
     store_row_codes,
 )
-from fusedlib.kernels.target import block, larger, late, narrow, peak, prefetch
+from fusedlib.kernels.target import block, larger, narrow, peak, target
 from fusedlib.reference.formats import Format
 
 
@@ -22,30 +22,39 @@ from fusedlib.reference.formats import Format
 class RowPlan(QuantPlan):
     block: int
     tiles: int
+    fence: bool
     parts: int
     """Programs per row: 1, or one per tile. Each reads what it needs and writes its own share."""
 
 
 def row_plan(
     device: torch.device,
+    tokens: int,
     width: int,
     format: Format | None,
-    *,
-    warps: int,
-    per_thread: int,
-    split: bool,
-    overlap: bool,
+    warps: int | None = None,
+    split: bool | None = None,
 ) -> RowPlan:
-    """Cover the row with equal tiles: 5120 is five of 1024, where one of 8192 would idle lanes."""
-    whole_groups = 256 if format and format.group else 1
-    size = max(warps * 32 * per_thread, whole_groups, triton.next_power_of_2(width) // 32)
+    """The launch rule. Equal tiles cover the row: 5120 is five of 1024, not 8192 with a mask.
+
+    With few tokens, one SM's arithmetic sets the time, so idle SMs take a tile each.
+    """
+    idle = tokens <= target(device).processors // 2
+    grouped = bool(format and format.group)
+    warps = TUNE.get("warps") or warps or min(max(triton.next_power_of_2(width) // 512, 1), 8 if width <= 2**13 else 16)
+    per_thread = TUNE.get("per_thread", 8 if grouped or not idle or width > 2**13 else 4)
+    size = max(warps * 32 * per_thread, 256 * grouped, triton.next_power_of_2(width) // 32)
     tiles = triton.cdiv(width, size)
+    if split is None:
+        per_token = bool(format and format.quant.endswith("per_token"))
+        split = tokens * tiles <= (1 if per_token else 2) * target(device).processors
     return RowPlan(
-        **schedule(device, warps, overlap),
+        **schedule(device, warps, chains=True, prefetch=tokens <= 256),
         **quant_fields(device, width, format),
         block=size,
         tiles=tiles,
-        parts=tiles if split else 1,
+        parts=tiles if TUNE.get("split", split) or width > 2**16 else 1,
+        fence=TUNE.get("fence", False),
     )
 
 
@@ -57,22 +66,17 @@ def tile_start(part: tl.tensor, TILE: tl.constexpr, P: tl.constexpr) -> tl.tenso
 
 @block
 def load_tiles(ptr: tl.tensor, part: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
+    """The first COUNT tiles, loaded last to first.
+
+    ptxas likes to put some loads off until after the first use, which costs a second trip to
+    memory. It keeps volatile loads in order, so there the first tile's use comes after them all.
+    """
     tiles: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        columns = tile_start(part, i, P) + tl.arange(0, P.block)
-        if P.width % P.block:
-            tiles += (tl.load(ptr + columns, columns < P.width, 0.0),)
-        else:
-            tiles += (tl.load(ptr + columns),)
+        columns = tile_start(part, COUNT - 1 - i, P) + tl.arange(0, P.block)
+        inside = columns < P.width if P.width % P.block else True
+        tiles = (tl.load(ptr + columns, inside, 0.0, volatile=P.fence),) + tiles  # noqa: RUF005
     return tiles
-
-
-@block
-def prefetch_row(
-    ptr: tl.tensor, stride: tl.tensor, token: tl.tensor, part: tl.tensor, tokens: tl.tensor, P: tl.constexpr
-) -> None:
-    if ptr is not None:
-        prefetch(ptr + (token + P.ahead) * stride, P.width, (part == 0) & (token + P.ahead < tokens), P)
 
 
 @block
@@ -109,7 +113,6 @@ def store_row(
     Rounding is monotonic, so each amax follows from a peak that was taken before the factor was
     known. `limit` is the static scale, or the bound on a row's amax.
     """
-    late(P)
     scale = limit
     if P.per_token:
         amax = narrow(peaks[0] * factor, T).to(tl.float32)

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import TUNE, bucket, launch
-from fusedlib.kernels.row_blocks import RowPlan, load_tiles, prefetch_row, row_peaks, row_plan, store_row
-from fusedlib.kernels.target import block, fast_exp, fast_inverse, narrow, peak, wait
+from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.row_blocks import RowPlan, load_tiles, row_peaks, row_plan, store_row
+from fusedlib.kernels.target import block, fast_exp, fast_inverse, narrow, peak, prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
@@ -28,7 +28,7 @@ def silu_mul(gate: tl.tensor, up: tl.tensor, P: tl.constexpr) -> tl.tensor:
     return activation.to(tl.float32) * up.to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride", "tokens"])
+@triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride"])
 def silu_mul_quant_kernel(
     x_ptr: tl.tensor,
     limit_ptr: tl.tensor,
@@ -38,16 +38,13 @@ def silu_mul_quant_kernel(
     x_stride: tl.tensor,
     scale_token_stride: tl.int32,
     scale_group_stride: tl.int32,
-    tokens: tl.int32,
     P: tl.constexpr,
 ) -> None:
     """P.parts programs per token. Only a per-token scale makes each of them read the whole row."""
     token = (tl.program_id(0) // P.parts).to(tl.int64)
     part = tl.program_id(0) % P.parts
-    prefetch_row(x_ptr, x_stride, token, part, tokens, P)
-    if P.gated:
-        prefetch_row(x_ptr + P.width, x_stride, token, part, tokens, P)
     x_ptr += token * x_stride
+    prefetch(x_ptr, P.width * (1 + P.gated), part == 0, P)
     wait(P)
 
     READ: tl.constexpr = P.tiles if P.per_token else P.tiles // P.parts
@@ -67,13 +64,9 @@ def silu_mul_quant_kernel(
 
 @cache
 def plan(device: torch.device, tokens: int, width: int, format: Format, gated: bool) -> SiluPlan:
-    """The launch rule."""
-    per_token = format.quant.endswith("per_token")
-    warps = min(max(triton.next_power_of_2(width) // 1024, 1), 16) if per_token else 4
-    row = row_plan(
-        device, width, format, warps=TUNE.get("warps", warps), per_thread=TUNE.get("per_thread", 8),
-        split=TUNE.get("split", tokens <= 8 or not per_token), overlap=True,
-    )  # fmt: skip
+    """With no scale for the whole row, tiles are independent, and always get a program each."""
+    alone = not format.quant.endswith("per_token")
+    row = row_plan(device, tokens, width, format, 4 if alone else None, alone or None)
     return SiluPlan(**vars(row), gated=gated)
 
 
@@ -96,7 +89,7 @@ def silu_mul_quant(
         silu_mul_quant_kernel,
         tokens * p.parts,
         (x, limit, out.values, scales, out.normed),
-        (x.stride(0), *(out.scales.stride() if p.group else (0, 0)), tokens),
+        (x.stride(0), *(out.scales.stride() if p.group else (0, 0))),
         p,
     )
     return out

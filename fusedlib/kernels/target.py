@@ -25,6 +25,8 @@ class Target(NamedTuple):
     """A kernel can start while the one before it still runs (programmatic dependent launch)."""
     fp8: torch.dtype | None
     """The FP8 type that the hardware rounds to from float32 in one step."""
+    shared_bytes: int = 2**16
+    processors: int = 132
 
 
 @cache
@@ -33,12 +35,17 @@ def target(device: torch.device) -> Target:
         return Target(32, ptx=False, pdl=False, fp8=None)
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         gpu = triton.runtime.driver.active.get_current_target()
+    size = {}
+    if device.type == "cuda":  # else the kernel is only being compiled
+        size["processors"] = torch.cuda.get_device_properties(device).multi_processor_count
     if gpu.backend == "cuda":
         # sm_89 has the cast too, but truncates to fp16 on the way.
         hopper = gpu.arch >= 90
-        return Target(32, ptx=True, pdl=hopper, fp8=torch.float8_e4m3fn if hopper else None)
+        fp8 = torch.float8_e4m3fn if hopper else None
+        shared = 1024 * {80: 163, 90: 227, 100: 227}.get(gpu.arch, 99)
+        return Target(32, ptx=True, pdl=hopper, fp8=fp8, shared_bytes=shared, **size)
     fp8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}.get(gpu.arch)
-    return Target(gpu.warp_size, ptx=False, pdl=False, fp8=fp8)
+    return Target(gpu.warp_size, ptx=False, pdl=False, fp8=fp8, **size)
 
 
 def block(function: Callable[..., Any]) -> Any:
@@ -51,29 +58,32 @@ def block(function: Callable[..., Any]) -> Any:
 
 
 @block
-def prefetch(pointer: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor, P: tl.constexpr) -> None:
+def prefetch_now(
+    pointer: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor, P: tl.constexpr
+) -> None:
     """Start bringing COUNT elements into L2, from one pointer or from each in a column.
 
-    Unlike a load, this is safe before `wait`: L2 is coherent, so a later write still wins.
     An SM issues one lane's request a cycle, so no two lanes may ask for the same line.
     """
-    if P.prefetch:
-        BYTES: tl.constexpr = (COUNT * pointer.dtype.element_ty.primitive_bitwidth + 7) // 8
-        LANES: tl.constexpr = max(P.warps * 32 // pointer.numel, 1)
-        lane = tl.arange(0, LANES)
-        start = pointer.to(tl.int64)
-        if P.prefetch == 1:
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-                "=r,l,r,r", [start & -16, tl.full((LANES,), (BYTES + 15) // 16 * 16, tl.int32), (wanted & (lane == 0)).to(tl.int32)], tl.int32, is_pure=False, pack=1,
-            )
-        else:
-            for first in tl.static_range(0, BYTES, LANES * 128):
-                offset = first + lane * 128
-                tl.inline_asm_elementwise(
-                    "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
-                    "=r,l,r", [start + offset, (wanted & (offset < BYTES)).to(tl.int32)], tl.int32, is_pure=False, pack=1,
-                )
+    BYTES: tl.constexpr = (COUNT * pointer.dtype.element_ty.primitive_bitwidth + 7) // 8
+    LANES: tl.constexpr = max(P.warps * 32 // pointer.numel, 1)
+    for first in tl.static_range(0, BYTES, LANES * 128):
+        offset = first + tl.arange(0, LANES) * 128
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+            "=r,l,r",
+            [pointer.to(tl.int64) + offset, (wanted & (offset < BYTES)).to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@block
+def prefetch(pointer: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor, P: tl.constexpr) -> None:
+    """Use the time before `wait`. Unlike a load this is safe: a later write to L2 still wins."""
+    if P.early and P.prefetch:
+        prefetch_now(pointer, COUNT, wanted, P)
 
 
 @block
@@ -99,17 +109,11 @@ def peek(pointers: tl.tensor) -> tl.tensor:
 @block
 def wait(P: tl.constexpr) -> None:
     """Wait until the previous kernel's writes are visible. No load or store may come before."""
-    if P.pdl == 1 or P.pdl == 5:
+    if P.chains == 1:
         tl.extra.cuda.gdc_launch_dependents()
-    if P.pdl and P.pdl != 5:
+    if P.early:
         tl.extra.cuda.gdc_wait()
-    if P.pdl == 2:
-        tl.extra.cuda.gdc_launch_dependents()
-
-
-@block
-def late(P: tl.constexpr) -> None:
-    if P.pdl == 4:
+    if P.chains == 2:
         tl.extra.cuda.gdc_launch_dependents()
 
 

@@ -25,7 +25,8 @@ def replaying(
 
     def call(*args: Any) -> Any:
         tensors = args[:tensor_count]
-        if not getattr(args[0], "is_cuda", False):
+        # A capture needs a launch that suits its place in the graph, and pays the host only once.
+        if not getattr(args[0], "is_cuda", False) or torch._C._cuda_isCurrentStreamCapturing():
             return body(*args)
         try:
             addresses = [None if t is None else t.data_ptr() for t in tensors]

@@ -203,7 +203,7 @@ def _check_packed(
     qkv: Tensor, q_weight: Tensor, k_weight: Tensor, q_heads: int, kv_heads: int, eps: float
 ) -> dict[str, Any]:
     check_rows("qkv", qkv)
-    q_heads, kv_heads = count("num_q_heads", q_heads, 1), count("num_kv_heads", kv_heads, 1)
+    q_heads, kv_heads = count("num_q_heads", q_heads, 1), count("num_kv_heads", kv_heads, 0)
     heads = q_heads + 2 * kv_heads
     head_dim = qkv.shape[-1] // heads
     if qkv.shape[-1] % (2 * heads) or head_dim > MAX_HEAD_DIM:

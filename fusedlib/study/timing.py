@@ -1,5 +1,6 @@
 """Clocks for kernels that take a microsecond: CUDA graphs, replayed in turn on a cold cache."""
 
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -22,10 +23,12 @@ class Graph:
         with torch.cuda.stream(stream):
             for call in self._calls[:2]:  # compiles, and makes libraries' workspaces
                 call()
+            gc.disable()  # freeing another graph would spoil this capture
             self._graph.capture_begin()
             try:
                 self._results = [call() for call in self._calls]
             finally:
+                gc.enable()
                 self._graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         self.replay = self._graph.replay
