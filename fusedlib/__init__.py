@@ -3,10 +3,13 @@
 Names load on first use, so importing the package does not import torch.
 """
 
+import warnings
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
 
 _HOMES = {
     "rms_norm_quant": "ops",

@@ -109,9 +109,9 @@ class YourStudy(Study):
         checks = self._checks(
             [Trial(self.timed, p.case, PLAIN, p.tokens) for p in self._points({})]
         )
-        known = [replace(check, detail="") for check in self.run.checks]
+        known = {(c.backend, c.case, c.input, c.tokens) for c in self.run.checks}
         self.run.checks.extend(
-            c for c in checks if c.status == "failed" and replace(c, detail="") not in known
+            c for c in checks if (c.backend, c.case, c.input, c.tokens) not in known
         )
         self._require_right()
         if not any(served := [check.status == "passed" for check in checks]):

@@ -106,6 +106,7 @@ def test_only_the_cases_that_a_kernel_serves_are_timed_and_it_is_the_arm_yours(m
     assert [(t.case, list(t.us)) for t in run.bench.timings] == [
         ("Llama-3-8B", ["yours", "fusedlib"])
     ]
+    assert "needs style='gptj'" in run.checks[0].detail
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
