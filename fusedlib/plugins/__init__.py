@@ -1,0 +1,1 @@
+"""The switches that put the fusions into a model that something else runs."""
