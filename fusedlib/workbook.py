@@ -2,7 +2,6 @@
 
 import io
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass, field, fields, replace
@@ -23,8 +22,6 @@ from fusedlib.report.study import StudyView, source
 from fusedlib.report.verdicts import verdict_blocks
 
 __all__ = ["Overview", "Study", "show_verdict", "source", "table"]
-
-warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
 
 _INTERPRETED_TOKENS = 16
 """The interpreter takes milliseconds a row, so larger counts only choose among recorded times."""

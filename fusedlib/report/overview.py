@@ -67,14 +67,16 @@ class OverviewView:
         return Document([Folded("Devices, versions and commands", summary.commands(self.summary))])
 
     def _answer(self) -> str:
+        benches = summary.studied(self._benches)
+
         def mean(peer: str | None) -> str:
-            alone = [timings.in_mode(kernels.points, "alone") for kernels in self._benches]
+            alone = [timings.in_mode(kernels.points, "alone") for kernels in benches]
             means = [timings.geomean(timings.decode_speedups(found, peer)) for found in alone]
             return factor(timings.geomean([found for found in means if found]))
 
-        stale = ", some of it stale" * any(kernels.run.stale for kernels in self._benches)
+        stale = ", some of it stale" * any(kernels.run.stale for kernels in benches)
         return (
             f"As recorded on {self._device}{stale}: at {speed.DECODE} the speed-up is "
             f"{mean(None)} over the fastest peer of each case, and {mean('vllm')} over vLLM. "
-            + speed.loss_sentence(summary.every_point_of(self._benches))
+            + speed.loss_sentence(summary.every_point_of(benches))
         )

@@ -30,9 +30,9 @@ from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import count, factor, microseconds, origin, provenance, versions
 
 METHOD = (
-    "Speed-ups are a peer's median time over the studied kernel's, for the peer's fastest variant, timed "
-    "alone unless stated. Over several points they are geometric means. Brackets hold intervals "
-    "of at least 90%, made from the medians' own 95% intervals."
+    "A speed-up is the median time of a peer's fastest variant over the studied kernel's, timed "
+    "alone unless stated. Over several points it is a geometric mean. Brackets hold intervals of "
+    "at least 90%, made from the medians' own 95% intervals."
 )
 
 
@@ -98,15 +98,25 @@ def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
     return [point for kernels in benches for point in kernels.points]
 
 
+def studied(benches: Sequence[Kernels]) -> list[Kernels]:
+    """The fusions that have a notebook, so that other runs cannot move the mean over them."""
+    own = [kernels for kernels in benches if isinstance(page_link(kernels.run.fusion), Link)]
+    return own or list(benches)
+
+
 def headline(benches: Sequence[Kernels]) -> list[Block]:
     """Every fusion on one device against its peers and the byte floor."""
-    groups: list[tuple[Line, Sequence[Point]]] = []
-    for kernels in benches:
+
+    def group(kernels: Kernels) -> tuple[Line, Sequence[Point]]:
         stale = (" ", Mark("stale", "bad")) if kernels.run.stale else ()
         whose = ", your kernel" * (YOURS in speed.subjects(kernels.points))
-        groups.append(((page_link(kernels.run.fusion), whose, *stale), kernels.points))
-    note = f"Recorded on {benches[0].run.environment.device}. {METHOD}"
-    return [speed.headline_table("fusion", groups), Caption(note)]
+        return (page_link(kernels.run.fusion), whose, *stale), kernels.points
+
+    first = studied(benches)
+    rest = [kernels for kernels in benches if kernels not in first]
+    parts = {"fusion": first, "other runs": rest}
+    tables = [speed.headline_table(k, list(map(group, part))) for k, part in parts.items() if part]
+    return [*tables, Caption(f"Recorded on {benches[0].run.environment.device}. {METHOD}")]
 
 
 def verdict_table(summary: Summary) -> list[Block]:

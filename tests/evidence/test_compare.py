@@ -18,7 +18,7 @@ def test_a_time_changes_when_it_moves_past_the_tolerance(us, finding):
 
 
 def test_overlapping_intervals_are_no_regression():
-    noisy = replace(timing({}), us={"fusedlib": [9, 9.5, 10, 11, 12, 13, 14]})
+    noisy = replace(timing({"fusedlib": 1}), us={"fusedlib": [9, 9.5, 10, 11, 12, 13, 14]})
     assert compare(BASE, run(noisy)).pairs[0].finding == "unresolved"
 
 

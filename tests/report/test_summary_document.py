@@ -17,10 +17,11 @@ def row(text, start):
     return next(line for line in text.splitlines() if line.startswith(f"| {start}"))
 
 
-def test_each_fusion_counts_once_in_the_mean_over_all():
+def test_each_study_counts_once_in_the_mean_over_all_and_other_runs_do_not():
     many = run(*(timing({"fusedlib": 1, "vllm": 8}, tokens) for tokens in (1, 2, 4)))
     one = run(timing({"fusedlib": 1, "vllm": 2}), fusion="grouped_topk")
-    assert row(markdown(many, one), "**all**").startswith("| **all** | 4.00x (")
+    other = run(timing({"fusedlib": 1, "vllm": 100}), fusion="mine")
+    assert row(markdown(many, one, other), "**all**").startswith("| **all** | 4.00x (")
 
 
 def test_losses_missing_peers_and_impossible_times_are_all_shown():
