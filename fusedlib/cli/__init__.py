@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fusedlib.cli import audit, measure, new, report
+from fusedlib.cli import audit, measure, new, report, serve
 from fusedlib.errors import FusedlibError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ for command in (
     report.report,
     report.summary,
     report.compare,
+    serve.servers,
+    serve.block,
     audit.audit,
     report.lab,
     measure.doctor,
