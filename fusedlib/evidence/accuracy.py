@@ -115,7 +115,8 @@ def logits_verdict(logits: Logits) -> Verdict:
         low, high = ratio.interval
         reasons.append(
             f"By prompt that is {ratio.value:.2f}x the control (95% interval {low:.2f} to "
-            f"{high:.2f}); the limit is {KL_MULTIPLE}x."
+            f"{high:.2f}; no prompt counts as less than {_LOWEST_KL_RATIO}x); the limit is "
+            f"{KL_MULTIPLE}x."
         )
         # The second test keeps a few badly wrong prompts from hiding in a geometric mean.
         within = ratio.inner and ratio.inner[1] < KL_MULTIPLE and moved < KL_MULTIPLE * harmless
