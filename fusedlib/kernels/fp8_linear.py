@@ -8,24 +8,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import TUNE, Plan, bucket, launch, schedule
+from fusedlib.kernels.launch import Plan, bucket, launch, schedule
 from fusedlib.kernels.silu_mul_quant import silu_mul
-from fusedlib.kernels.target import block, narrow, prefetch_lines, target
+from fusedlib.kernels.target import block, narrow, prefetch, release, target, wait
+
+SCALE_BLOCK = tl.constexpr(128)
+LINEAR: dict = {}
 
 
 @dataclass(frozen=True, eq=False)
 class LinearPlan(Plan):
     outputs: int
+    """Columns of the result. A gated weight has twice as many rows."""
     depth: int
+    gated: bool
     blockwise: bool
     native_fp8: bool
     fnuz: bool
     tile_tokens: int
     tile_rows: int
     tile_depth: int
+    share: int
+    """Columns of the result per program. They need not fill the tile."""
     stages: int
-    splits: int
-    gated: bool
+    lead: int
+    """Bytes of each weight row that are prefetched while the previous kernel ends."""
+    notice: int
+    """How many tiles before its last a program lets the next kernel start."""
 
 
 @block
@@ -41,7 +50,7 @@ def load_fp8(pointers: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> tl.tensor
     return codes
 
 
-@triton.jit(do_not_specialize=["tokens", "lead", "roll", "trigger", "scale_token_stride", "scale_group_stride"])
+@triton.jit(do_not_specialize=["tokens", "scale_token_stride", "scale_group_stride"])
 def fp8_linear_kernel(
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -53,110 +62,99 @@ def fp8_linear_kernel(
     weight_stride: tl.tensor,
     weight_scale_row_stride: tl.tensor,
     weight_scale_group_stride: tl.tensor,
-    scale_token_stride: tl.int32,
-    scale_group_stride: tl.int32,
+    scale_token_stride: tl.int64,
+    scale_group_stride: tl.int64,
     tokens: tl.int32,
-    lead: tl.int32,
-    roll: tl.int32,
-    trigger: tl.int32,
     P: tl.constexpr,
 ) -> None:
-    """One program per P.tile_rows rows of the weight, which is the matrix unit's tall operand."""
+    """One program per P.share outputs, for all tokens. Every weight is read once.
+
+    The weight is the matrix unit's tall operand and the tokens its narrow one. No sum is split
+    between programs, so results repeat bit for bit.
+    """
     if P.native_fp8:
         FP8: tl.constexpr = tl.pointer_type(tl.float8e4b8 if P.fnuz else tl.float8e4nv)
         values_ptr, weight_ptr = values_ptr.to(FP8), weight_ptr.to(FP8)
-    SPAN: tl.constexpr = P.depth // P.splits
-    split = tl.program_id(0) % P.splits
-    tile = tl.program_id(0) // P.splits
-    lane = tl.arange(0, P.tile_rows)
-    if P.gated:
-        HALF: tl.constexpr = P.tile_rows // 2
-        wanted = tile * HALF + lane % HALF + lane // HALF * (P.outputs // 2)
-    else:
-        wanted = tile * P.tile_rows + lane
-    rows = tl.minimum(wanted, P.outputs - 1) if P.outputs % P.tile_rows else wanted
-    token = tl.arange(0, P.tile_tokens)
-    row_ptr = (weight_ptr + split * SPAN + rows.to(tl.int64) * weight_stride)[:, None]
-    token_ptr = (values_ptr + split * SPAN + token.to(tl.int64) * values_stride)[None, :]
-
-    if P.early:
-        if roll == 1:
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-                "=r,l,r,r", [row_ptr.to(tl.int64), lead, (tl.arange(0, 2)[None, :] == 0).to(tl.int32)], tl.int32, is_pure=False, pack=1,
-            )
-        else:
-            for first in tl.range(0, lead, 256, num_stages=1):
-                prefetch_lines(row_ptr, first, 256, SPAN)
-        tl.extra.cuda.gdc_wait()
-    if P.chains:  # noqa: SIM102
-        if trigger == 2:
-            tl.extra.cuda.gdc_launch_dependents()
+    COLUMNS: tl.constexpr = P.tile_rows // 2 if P.gated else P.tile_rows
+    first_output = tl.program_id(0) * P.share
+    lane, token = tl.arange(0, P.tile_rows), tl.arange(0, P.tile_tokens)
+    rows = first_output + lane % COLUMNS + lane // COLUMNS * P.outputs  # gate's, then up's
+    real = lane % COLUMNS < tl.minimum(P.share, P.outputs - first_output)
+    row_ptr = (weight_ptr + rows.to(tl.int64) * weight_stride)[:, None]
+    token_ptr = (values_ptr + token.to(tl.int64) * values_stride)[None, :]
+    row_scale_ptr = weight_scales_ptr + (rows // SCALE_BLOCK if P.blockwise else rows) * weight_scale_row_stride
+    token_scale_ptr = scales_ptr + token * scale_token_stride
+    prefetch(row_ptr, P.lead, real[:, None], P)
+    wait(P)
 
     if not P.blockwise:
-        row_scale = tl.load(weight_scales_ptr + rows * weight_scale_row_stride)
-        token_scale = tl.load(scales_ptr + token * scale_token_stride, token < tokens, 0.0)
+        row_scale = tl.load(row_scale_ptr, real, 0.0)
+        token_scale = tl.load(token_scale_ptr, token < tokens, 0.0)
     total = tl.full((P.tile_rows, P.tile_tokens), 0.0, tl.float32)
-    for first in tl.range(0, SPAN, P.tile_depth, num_stages=P.stages):
-        columns = first + tl.arange(0, P.tile_depth)
-        inside = columns < SPAN if SPAN % P.tile_depth else columns >= 0
-        w = load_fp8(row_ptr + columns[None, :], inside[None, :] if SPAN % P.tile_depth else True, P)
+    TILES: tl.constexpr = (P.depth + P.tile_depth - 1) // P.tile_depth
+    for tile in tl.range(TILES, num_stages=P.stages):
+        columns = tile * P.tile_depth + tl.arange(0, P.tile_depth)
+        inside = columns < P.depth if P.depth % P.tile_depth else tl.full((P.tile_depth,), 1, tl.int1)
+        w = load_fp8(row_ptr + columns[None, :], real[:, None] & inside[None, :], P)
         x = load_fp8(token_ptr + columns[:, None], inside[:, None] & (token < tokens)[None, :], P)
-        if P.chains:
-            prefetch_lines(row_ptr, first + tl.where(roll == 1, SPAN, roll), P.tile_depth, SPAN)
-            if first == SPAN + trigger * P.tile_depth:
-                tl.extra.cuda.gdc_launch_dependents()
+        if tile == max(TILES - P.notice, 0):
+            release(P)
+        # Hopper's FP8 units keep about 14 bits of a sum, so each tile's is added in float32.
         if P.blockwise:
-            group = (split * SPAN + first) // 128
-            weight_scale = tl.load(
-                weight_scales_ptr + tile * P.tile_rows // 128 * weight_scale_row_stride + group * weight_scale_group_stride
-            )
-            scale_ptr = scales_ptr + token * scale_token_stride + group * scale_group_stride
-            total += tl.dot(w, x) * (tl.load(scale_ptr, token < tokens, 0.0) * weight_scale)[None, :]
+            row_scale = tl.load(row_scale_ptr + tile * weight_scale_group_stride, real, 0.0)
+            token_scale = tl.load(token_scale_ptr + tile * scale_group_stride, token < tokens, 0.0)
+            total += tl.dot(w, x) * (row_scale[:, None] * token_scale[None, :])
         else:
-            # Hopper's FP8 units keep about 14 bits of a sum, so each tile's is added in float32.
             total += tl.dot(w, x) * token_scale[None, :]
-    if P.chains:  # noqa: SIM102
-        if trigger != 0:
-            tl.extra.cuda.gdc_launch_dependents()
 
     if not P.blockwise:
         total *= row_scale[:, None]
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + rows).to(tl.float32)[:, None]
-    T: tl.constexpr = out_ptr.dtype.element_ty
-    y = narrow(total, T)
+        total += tl.load(bias_ptr + rows, real, 0.0).to(tl.float32)[:, None]
+    y = narrow(total, out_ptr.dtype.element_ty)
     if P.gated:
-        gate, up = tl.split(tl.permute(tl.reshape(y, (2, HALF, P.tile_tokens)), (1, 2, 0)))
-        places = token[None, :] * (P.outputs // 2) + (tile * HALF + tl.arange(0, HALF))[:, None]
-        tl.store(out_ptr + places, narrow(silu_mul(gate, up, P), T), (token < tokens)[None, :])
-    else:
-        places = (split * tokens + token[None, :]) * P.outputs + wanted[:, None]
-        tl.store(out_ptr + places, y, (token < tokens)[None, :] & (wanted < P.outputs)[:, None])
-
-
-LINEAR: dict = {}
+        gate, up = tl.split(tl.permute(tl.reshape(y, (2, COLUMNS, P.tile_tokens)), (1, 2, 0)))
+        y = narrow(silu_mul(gate, up, P), y.dtype)
+    column = tl.arange(0, COLUMNS)[:, None]
+    live = (column < P.share) & (first_output + column < P.outputs) & (token < tokens)[None, :]
+    tl.store(out_ptr + token[None, :] * P.outputs + first_output + column, y, live)
 
 
 @cache
 def plan(
-    device: torch.device, tokens: int, outputs: int, depth: int, blockwise: bool, dtype: torch.dtype
+    device: torch.device,
+    tokens: int,
+    outputs: int,
+    depth: int,
+    gated: bool,
+    blockwise: bool,
+    dtype: torch.dtype,
 ) -> LinearPlan:
-    """The launch rule."""
-    t = LINEAR.get((outputs, depth), {})
+    """The launch rule: the deepest pipeline that leaves room for all programs, from 3 to 7 tiles."""
+    t = LINEAR.get((outputs * (1 + gated), depth), {})
+    gpu, tile_tokens = target(device), max(tokens, 16)
+    native = dtype == gpu.fp8
+    tile_rows = t.get("rows", 64)
+    share = t.get("share", tile_rows) // (1 + gated)
+    tile_depth = t.get("depth", 256 if native and gpu.ptx and not blockwise else 128)
+    per_processor = triton.cdiv(triton.cdiv(outputs, share), gpu.processors)
+    room = gpu.shared_bytes // per_processor // ((tile_rows + tile_tokens) * tile_depth + 1024)
+    stages = min(max(room, 768 // tile_depth), 1792 // tile_depth) if native and gpu.ptx else 2
     return LinearPlan(
-        **schedule(device, t.get("warps", 4), chains=True, prefetch=True),
+        **schedule(device, t.get("warps", 4), "itself", prefetch=True),
         outputs=outputs,
         depth=depth,
+        gated=gated,
         blockwise=blockwise,
-        native_fp8=dtype == target(device).fp8,
+        native_fp8=native,
         fnuz=dtype == torch.float8_e4m3fnuz,
-        tile_tokens=max(tokens, 16),
-        tile_rows=t.get("rows", 64),
-        tile_depth=128 if blockwise else t.get("depth", 256),
-        stages=t.get("stages", 3),
-        splits=t.get("splits", 1),
-        gated=t.get("gated", False),
+        tile_tokens=tile_tokens,
+        tile_rows=tile_rows,
+        tile_depth=tile_depth,
+        share=share,
+        stages=t.get("stages", stages),
+        lead=min(t.get("lead", 1024 if per_processor <= 2 else 256), depth),
+        notice=t.get("notice", 768 // tile_depth),
     )
 
 
@@ -170,17 +168,15 @@ def fp8_linear(
     out_dtype: torch.dtype,
     gated: bool = False,
 ) -> Tensor:
-    tokens, (outputs, depth) = len(values), weight.shape
-    blockwise = weight_scales.shape != (outputs, 1)
-    p = plan(values.device, bucket(tokens), outputs, depth, blockwise, weight.dtype)
-    t = LINEAR.get((outputs, depth), {})
-    out = values.new_empty(tokens * p.splits, outputs // (1 + p.gated), dtype=out_dtype)
+    tokens, (rows, depth) = len(values), weight.shape
+    outputs, blockwise = rows // (1 + gated), weight_scales.shape != (rows, 1)
+    p = plan(values.device, bucket(tokens), outputs, depth, gated, blockwise, weight.dtype)
+    out = values.new_empty(tokens, outputs, dtype=out_dtype)
     launch(
         fp8_linear_kernel,
-        triton.cdiv(outputs, p.tile_rows) * p.splits * bool(tokens),
+        triton.cdiv(outputs, p.share) if tokens else 0,
         (values, scales, weight, weight_scales, bias, out),
-        (values.stride(0), weight.stride(0), *weight_scales.stride(), *scales.stride(), tokens,
-         t.get("lead", 512), t.get("roll", 0) or depth, t.get("trigger", 4)),
+        (values.stride(0), weight.stride(0), *weight_scales.stride(), *scales.stride(), tokens),
         p,
     )
-    return out[:tokens] if p.splits > 1 else out
+    return out

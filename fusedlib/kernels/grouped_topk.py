@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import TUNE, Plan, bucket, launch, schedule
+from fusedlib.kernels.launch import Plan, Release, bucket, launch, schedule
 from fusedlib.kernels.select_blocks import TAKEN, WORST, take_best, to_key, top_two
 from fusedlib.kernels.target import at_least, block, fast_exp, fast_inverse, larger, prefetch, wait
 
@@ -27,7 +27,6 @@ class RouterPlan(Plan):
     rows: int
     """Tokens per program, one after another."""
     lanes: int
-    unroll: bool
 
 
 @block
@@ -104,7 +103,7 @@ def best_groups(
     # Spread over the whole warp again, since only a full warp reduces in one instruction.
     keys = tl.reshape(tl.broadcast_to(to_key(scores)[:, None], (GROUPS, STEP)), (GROUPS * STEP,))
     ids = tl.arange(0, GROUPS * STEP) // STEP  # groups that only pad lose every tie
-    return take_best((keys,), (ids,), P.kept_groups, P.lanes, P.unroll)
+    return take_best((keys,), (ids,), P.kept_groups, P.lanes)
 
 
 @block
@@ -127,7 +126,7 @@ def route(row_ptr: tl.tensor, bias_ptr: tl.tensor, OUT: tl.constexpr, P: tl.cons
         choice = load_choice(row_ptr, bias_ptr, ids, real, terms, P)
         keys += (tl.where(real, to_key(choice), TAKEN),)
         candidates += (ids,)
-    ids = take_best(keys, candidates, P.top_k, OUT, P.unroll)
+    ids = take_best(keys, candidates, P.top_k, OUT)
 
     if P.softmax and P.renormalize and bias_ptr is None:
         terms = (terms[0], 1.0)  # the sum cancels, so it is never computed
@@ -191,9 +190,11 @@ def plan(
     """The launch rule."""
     if kept_groups == groups:
         groups = kept_groups = 1
-    rows = TUNE.get("rows", 2 if tokens > 4096 and groups == 1 else 1)
+    rows = 2 if tokens > 4096 and groups == 1 else 1
+    # Dependent launch halves the rate at which programs start, which is what limits many tokens.
+    release: Release = "at once" if tokens <= 512 else "after the wait" if tokens <= 2048 else None
     return RouterPlan(
-        **schedule(device, 1, chains=tokens <= 2048, prefetch=tokens <= 512),
+        **schedule(device, 1, release, prefetch=tokens <= 512),
         experts=experts,
         groups=groups,
         kept_groups=kept_groups,
@@ -202,7 +203,6 @@ def plan(
         softmax=softmax,
         renormalize=renormalize,
         rows=rows,
-        unroll=TUNE.get("unroll", True),
         lanes=triton.next_power_of_2(max(32, groups)),
     )
 

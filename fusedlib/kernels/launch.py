@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ from fusedlib.kernels.target import target
 
 TUNE: dict = {}
 
+Release = Literal["at once", "after the wait", "itself"] | None
+"""When a kernel lets the next one start. "At once" is fastest, unless there are so many programs
+that waiting ones crowd onto a few SMs. None also keeps the kernel itself from starting early."""
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -20,21 +24,20 @@ class Plan:
 
     warps: int
     ptx: bool
-    chains: int
-    """It lets the next kernel start early, and has a form that starts early itself."""
+    release: Release
     prefetch: bool
-    """That form prefetches its inputs while it waits."""
+    """Prefetch the inputs when started early."""
     early: bool
-    """This is that form."""
+    """This form of the kernel starts before the previous one ends, and waits for it."""
 
 
-def schedule(device: torch.device, warps: int, chains: bool, prefetch: bool) -> dict[str, Any]:
+def schedule(device: torch.device, warps: int, release: Release, prefetch: bool) -> dict[str, Any]:
     """Plan's fields. `warps` counts 32 lanes, whatever the target's wave."""
     gpu = target(device)
     return {
         "warps": max(warps * 32 // gpu.wave, 1),
         "ptx": gpu.ptx,
-        "chains": TUNE.get("chains", int(chains)) * gpu.pdl,
+        "release": TUNE.get("release", release) if gpu.pdl else None,
         "prefetch": TUNE.get("prefetch", prefetch),
         "early": False,
     }
@@ -62,14 +65,14 @@ def launch(
         return
     arguments = (*map(_as_bytes, tensors), *scalars)
     with torch.cuda.device(tensors[0].get_device()):
-        captured = plan.chains and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        if captured and (follows_ours() or TUNE.get("force")):
+        captured = plan.release and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if captured and follows_ours():
             plan = _early(plan)
         run = partial(kernel[(programs,)], *arguments, plan, **_options(plan))
         compiled = run()
         if captured:
             mark_ours()
-        elif plan.chains and compiled.hash not in _paired:  # a capture is no time to compile
+        elif plan.release and compiled.hash not in _paired:  # a capture is no time to compile
             early = kernel.warmup(*arguments, _early(plan), grid=(1,), **_options(_early(plan)))
             if tensors[0].is_cuda:
                 early[1, 1, 1]  # loads it

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import TUNE, bucket, launch
+from fusedlib.kernels.launch import bucket, launch
 from fusedlib.kernels.norm_blocks import norm_row
 from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
@@ -23,6 +23,7 @@ class MlaPlan(RowPlan):
 
     kv: RowPlan
     ahead: int
+    """Each program prefetches the row this many tokens on."""
     programs: int
     """Per token. The last one normalises kv, on its own or after its share of q."""
 
@@ -60,18 +61,17 @@ def mla_norm_quant_kernel(
     if P.ahead:  # rows this short keep too few bytes in flight, so ask for a later one as well
         prefetch_now(q_ptr + (token + P.ahead) * q_stride, P.width, token + P.ahead < tokens, P)
         prefetch_now(kv_ptr + (token + P.ahead) * kv_stride, KV.width, token + P.ahead < tokens, P)
+    prefetch(q_ptr + token * q_stride, P.width, part == 0, P)
+    prefetch(kv_ptr + token * kv_stride, KV.width, part == P.programs - 1, P)
+    prefetch(q_weight_ptr, P.width, tl.program_id(0) == 0, P)
+    prefetch(kv_weight_ptr, KV.width, tl.program_id(0) == 0, P)
+    wait(P)
     if part < P.parts:
-        prefetch(q_ptr + token * q_stride, P.width, part == 0, P)
-        prefetch(q_weight_ptr, P.width, tl.program_id(0) == 0, P)
-        wait(P)
         norm_row(
             q_ptr + token * q_stride, None, q_weight_ptr, scale_ptr, values_ptr, scales_ptr, None,
             q_normed_ptr, token, part, scale_token_stride, scale_group_stride, eps, False, P,
         )  # fmt: skip
     if part == P.programs - 1:
-        prefetch(kv_ptr + token * kv_stride, KV.width, token >= 0, P)
-        prefetch(kv_weight_ptr, KV.width, token == 0, P)
-        wait(P)
         norm_row(
             kv_ptr + token * kv_stride, None, kv_weight_ptr, None, None, None, None,
             kv_normed_ptr, token, 0, 0, 0, kv_eps, False, KV,
@@ -83,10 +83,11 @@ def plan(device: torch.device, tokens: int, width: int, kv_width: int, format: F
     """The launch rule. Many tokens take few warps each, to get more rows onto an SM."""
     many = tokens > 256
     warps = min(max(triton.next_power_of_2(max(width, kv_width)) // (1024 if many else 512), 1), 16)
-    q = row_plan(device, tokens, width, format, warps, split=not many and tokens <= 128)
-    kv = row_plan(device, tokens, kv_width, None, warps, split=False)
-    ahead = TUNE.get("ahead", 1024 if tokens > 2048 and q.chains else 0)
-    return MlaPlan(**vars(q), kv=replace(kv, parts=1), ahead=ahead, programs=q.parts + (not many))
+    q = row_plan(device, tokens, width, format, warps, split=tokens <= (256 if format.group else 64))
+    kv = replace(row_plan(device, tokens, kv_width, None, warps, split=False), parts=1)
+    q = replace(q, release=None) if tokens > 2048 else q
+    ahead = 1024 if tokens > 2048 and q.ptx else 0
+    return MlaPlan(**vars(q), kv=kv, ahead=ahead, programs=q.parts + (not many))
 
 
 def mla_norm_quant(

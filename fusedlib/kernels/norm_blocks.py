@@ -33,11 +33,14 @@ def norm_row(
     WEIGHED: tl.constexpr = TILES if P.per_token else OWN
 
     # Every load is issued before the first use, so that they all wait on memory together.
-    limit = None if limit_ptr is None else tl.load(limit_ptr, volatile=P.fence)
-    weights = load_tiles(weight_ptr, part, WEIGHED, P)
+    limit = None if limit_ptr is None else tl.load(limit_ptr, volatile=P.ordered)
+    if P.ordered:
+        weights = load_tiles(weight_ptr, part, WEIGHED, P)
     xs = load_tiles(x_ptr, part, TILES, P)
     if residual_ptr is not None:
         residuals = load_tiles(residual_ptr, part, TILES, P)
+    if not P.ordered:
+        weights = load_tiles(weight_ptr, part, WEIGHED, P)
 
     squares = tl.full((P.block,), 0.0, tl.float32)
     products: tl.tuple = ()

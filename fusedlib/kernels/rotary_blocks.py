@@ -43,7 +43,7 @@ def rotary_plan(
     warps = TUNE.get("warps", 4)
     per_thread = TUNE.get("per_thread", 4 if work <= 2**16 or style != "neox" else 8)
     return RotaryPlan(
-        **schedule(device, warps, chains=True, prefetch=work <= 2**20),
+        **schedule(device, warps, "at once", prefetch=work <= 2**20),
         q_heads=counts[0],
         k_heads=counts[1],
         heads=sum(counts),

@@ -22,9 +22,10 @@ from fusedlib.reference.formats import Format
 class RowPlan(QuantPlan):
     block: int
     tiles: int
-    fence: bool
     parts: int
     """Programs per row: 1, or one per tile. Each reads what it needs and writes its own share."""
+    ordered: bool
+    """Keep the loads in order. See `load_tiles`."""
 
 
 def row_plan(
@@ -39,22 +40,24 @@ def row_plan(
 
     With few tokens, one SM's arithmetic sets the time, so idle SMs take a tile each.
     """
-    idle = tokens <= target(device).processors // 2
+    processors, padded = target(device).processors, triton.next_power_of_2(width)
     grouped = bool(format and format.group)
-    warps = TUNE.get("warps") or warps or min(max(triton.next_power_of_2(width) // 512, 1), 8 if width <= 2**13 else 16)
-    per_thread = TUNE.get("per_thread", 8 if grouped or not idle or width > 2**13 else 4)
-    size = max(warps * 32 * per_thread, 256 * grouped, triton.next_power_of_2(width) // 32)
+    warps = TUNE.get("warps") or warps or (min(max(padded // 512, 1), 8) if width <= 2**13 else 16)
+    fine = tokens <= processors // 2 and width <= 2**13 and (width <= 2048 or not grouped)
+    size = max(warps * 32 * TUNE.get("per_thread", 4 if fine else 8), 256 * grouped, padded // 32)
     tiles = triton.cdiv(width, size)
     if split is None:
         per_token = bool(format and format.quant.endswith("per_token"))
-        split = tokens * tiles <= (1 if per_token else 2) * target(device).processors
+        split = tokens * tiles <= processors * (1 if per_token else 2)
+    split = TUNE.get("split", split) or width > 2**16  # such a row would not fit in registers
+    few = tokens * width <= 2**18
     return RowPlan(
-        **schedule(device, warps, chains=True, prefetch=tokens <= 256),
+        **schedule(device, warps, "at once" if few else "after the wait", tokens <= 256),
         **quant_fields(device, width, format),
         block=size,
         tiles=tiles,
-        parts=tiles if TUNE.get("split", split) or width > 2**16 else 1,
-        fence=TUNE.get("fence", False),
+        parts=tiles if split else 1,
+        ordered=split and tokens <= 16 and width > 2048 and target(device).ptx,
     )
 
 
@@ -66,16 +69,17 @@ def tile_start(part: tl.tensor, TILE: tl.constexpr, P: tl.constexpr) -> tl.tenso
 
 @block
 def load_tiles(ptr: tl.tensor, part: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """The first COUNT tiles, loaded last to first.
+    """This program's first COUNT tiles.
 
-    ptxas likes to put some loads off until after the first use, which costs a second trip to
-    memory. It keeps volatile loads in order, so there the first tile's use comes after them all.
+    ptxas may put a load off until after the first use of another, which costs a second trip to
+    memory. It keeps volatile loads in order, so an ordered row loads its first tile last.
     """
     tiles: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        columns = tile_start(part, COUNT - 1 - i, P) + tl.arange(0, P.block)
+        columns = tile_start(part, COUNT - 1 - i if P.ordered else i, P) + tl.arange(0, P.block)
         inside = columns < P.width if P.width % P.block else True
-        tiles = (tl.load(ptr + columns, inside, 0.0, volatile=P.fence),) + tiles  # noqa: RUF005
+        tile = (tl.load(ptr + columns, inside, 0.0, volatile=P.ordered),)
+        tiles = tile + tiles if P.ordered else tiles + tile
     return tiles
 
 

@@ -56,7 +56,7 @@ def _exchange(keys: tl.tuple, ids: tl.tuple, FLIP: tl.constexpr) -> tl.tuple:
 
 
 @block
-def take_best(keys: tl.tuple, ids: tl.tuple, COUNT: tl.constexpr, OUT: tl.constexpr, UNROLL: tl.constexpr) -> tl.tensor:
+def take_best(keys: tl.tuple, ids: tl.tuple, COUNT: tl.constexpr, OUT: tl.constexpr) -> tl.tensor:
     """A vector of OUT whose entry i is the id with the i-th largest key.
 
     Each lane first sorts its own slots, so that a round only compares the lanes' heads.
@@ -69,7 +69,7 @@ def take_best(keys: tl.tuple, ids: tl.tuple, COUNT: tl.constexpr, OUT: tl.conste
                 keys, ids = _exchange(keys, ids, 1 << (stage - 1 - step))
 
     winners = tl.full((OUT,), 0, tl.int32)
-    for rank in tl.range(COUNT, loop_unroll_factor=COUNT if COUNT <= 16 and UNROLL else 1):
+    for rank in tl.range(COUNT, loop_unroll_factor=COUNT if COUNT <= 16 else 1):
         winner = tl.min(tl.where(keys[0] == tl.max(keys[0], 0), ids[0], NO_ID), 0)
         winners = tl.where(tl.arange(0, OUT) == rank, winner, winners)
         won = ids[0] == winner

@@ -87,15 +87,6 @@ def prefetch(pointer: tl.tensor, COUNT: tl.constexpr, wanted: tl.tensor, P: tl.c
 
 
 @block
-def prefetch_lines(row_ptr: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, END: tl.constexpr) -> None:
-    offset = first + tl.arange(0, BYTES // 128)[None, :] * 128
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
-        "=r,l,r", [row_ptr.to(tl.int64) + offset, (offset < END).to(tl.int32)], tl.int32, is_pure=False, pack=1,
-    )
-
-
-@block
 def peek(pointers: tl.tensor) -> tl.tensor:
     """The low word of an index that may still be being written. It may only steer a prefetch.
 
@@ -107,14 +98,21 @@ def peek(pointers: tl.tensor) -> tl.tensor:
 
 
 @block
+def release(P: tl.constexpr) -> None:
+    """Let the next kernel start. It still has to wait for this one before it touches memory."""
+    if P.release is not None:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@block
 def wait(P: tl.constexpr) -> None:
     """Wait until the previous kernel's writes are visible. No load or store may come before."""
-    if P.chains == 1:
-        tl.extra.cuda.gdc_launch_dependents()
+    if P.release == "at once":
+        release(P)
     if P.early:
         tl.extra.cuda.gdc_wait()
-    if P.chains == 2:
-        tl.extra.cuda.gdc_launch_dependents()
+    if P.release == "after the wait":
+        release(P)
 
 
 @block
