@@ -124,20 +124,20 @@ class Swap:
         if attention in self._forwards:
             raise Left("qk_norm_rope already does it")
 
-        def turn(q: Tensor, k: Tensor, positions: Tensor, table: Tensor, style: str) -> list[Any]:
+        def turn(style: str, q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> list[Any]:
             heads = q.transpose(1, 2), k.transpose(1, 2)
             out: Any = ops.rope(positions, *heads, table, style=style, backend=self._backend)
             return [x.transpose(1, 2) for x in out]
 
         def pairs_to_halves(*args: Tensor) -> list[Tensor]:
             """DeepSeek-V3's order, so that a cache suits the model with and without the swap."""
-            return [torch.cat([x[..., ::2], x[..., 1::2]], -1) for x in turn(*args, style="gptj")]
+            return [torch.cat([x[..., ::2], x[..., 1::2]], -1) for x in turn("gptj", *args)]
 
         forward = _calling(
             attention,
-            apply_rotary_pos_emb=partial(turn, style="neox"),
+            apply_rotary_pos_emb=partial(turn, "neox"),
             apply_rotary_pos_emb_interleave=pairs_to_halves,
-            apply_rotary_emb=lambda q, k, angles: turn(q, k, *angles, style="gptj"),
+            apply_rotary_emb=lambda q, k, angles: turn("gptj", q, k, *angles),
         )
         return {attention: forward}
 
@@ -250,13 +250,18 @@ def _taking_codes(linear: Any) -> Callable[..., Any]:
     def forward(x: Any) -> Tensor:
         if not hasattr(x, "fusedlib_codes"):  # called by something other than the model
             return original(x)
-        return gemm(x.dtype)(x.fusedlib_codes).unflatten(0, x.shape[:-1])
+        rows = gemm(x.dtype)(x.fusedlib_codes)
+        return rows[: x.numel() // x.shape[-1]].unflatten(0, x.shape[:-1])
 
     return forward
 
 
 def _carrying(out: Quantized, like: Tensor) -> Tensor:
     """The unquantised output, which transformers' code passes on, with the codes attached."""
+    if extra := -len(out.values) % 4:  # cuBLAS takes block scales for four rows at a time
+        codes = functional.pad(out.values.view(torch.uint8), (0, 0, 0, extra))
+        scales = functional.pad(out.scales.t(), (0, extra)).contiguous().t()
+        out = out._replace(values=codes.view(_FORMAT.dtype), scales=scales)
     normed: Any = out.normed
     normed = normed.view(like.shape)
     normed.fusedlib_codes = out._replace(normed=None)

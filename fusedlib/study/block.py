@@ -66,7 +66,7 @@ class Block(nn.Module):
         return turn(q, self.norms[2]), turn(k, self.norms[3]), v, residual
 
     def inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        like = {"dtype": torch.bfloat16, "device": self.table.device}
+        like: Any = {"dtype": torch.bfloat16, "device": self.table.device}
         rows = [torch.randn(tokens, size, **like) for size in self.output.codes.shape[::-1]]
         return torch.arange(tokens, device=self.table.device), *rows
 

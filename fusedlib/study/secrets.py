@@ -42,11 +42,11 @@ class Secrets:
         return _IN_LOG.sub(rf"\1{HIDDEN}", text)
 
     def hide_command(self, command: str) -> str:
-        """Word by word, since quoting can split a key."""
-        return shlex.join(
-            self.hide_command(word) if words(word)[1:] and word != command else self.hide(word)
-            for word in words(command)
-        )
+        """The command as typed, less its keys. If quoting splits one, it is quoted afresh."""
+        hidden = self.hide(command)
+        given = words(hidden)
+        clean = [self.hide_command(word) if word != hidden else word for word in given]
+        return hidden if clean == given else shlex.join(clean)
 
 
 def words(command: str) -> list[str]:
@@ -65,7 +65,7 @@ def _in_words(command: list[str]) -> Iterator[str]:
             option = name
         elif _NAMED.search(option):  # --api-key takes several
             yield word
-        if assigns and _NAMED.search(name) and "://" not in name:
+        if assigns and _NAMED.search(name) and re.fullmatch(r"[\w.-]+", name):
             yield given
         yield from _IN_JSON.findall(word)
         yield from _in_urls(word)

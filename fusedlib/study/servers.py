@@ -202,7 +202,7 @@ class _Study:
         if arm not in self.started:
             server.start()
             self.started.add(arm)
-            models = {other.client.model for other in self.servers.values()} - {None}
+            models = {other.client.model for other in self.servers.values() if other.client.model}
             if len(models) > 1:
                 raise InputError(
                     self.secrets.hide(f"the servers differ in model: {sorted(models)}")

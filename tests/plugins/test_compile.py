@@ -234,6 +234,14 @@ def test_a_graph_with_dynamic_sizes_serves_other_sizes():
     assert_right(*module(x, r), x + r, w, Format("fp8_per_group"))
 
 
+@pytest.mark.parametrize("quantiser", [per_token, by_inverse])
+def test_rows_below_the_ops_floor_get_its_scale_and_codes_to_match(quantiser):
+    x, w = rand(3, 256) * torch.tensor([[1], [1e-7], [0]], dtype=BF16), rand(256)
+    module, report = rewritten(lambda x, w: quantiser(llama_norm(x, w)), x, w)
+    assert len(report.fused) == 1
+    assert_right(*module(x, w), x, w)
+
+
 def _with_peak(x, w):
     y = llama_norm(x, w)
     peak = y.abs().amax(-1, keepdim=True).float()

@@ -4,6 +4,7 @@ import argparse
 import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -89,6 +90,8 @@ def start_worker(**how):
     note("pids", f"{os.getpid()} {worker.pid}")
 
 
+if options.fault == "stubborn":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # its workers inherit this
 start_worker()
 print("started with", sys.argv, {k: v for k, v in os.environ.items() if "MOCK" in k})
 if options.calls:

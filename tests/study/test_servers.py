@@ -178,6 +178,11 @@ def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
     assert load_run(tmp_path / "run.json").serving[0].runs["on"]
 
 
+def test_a_server_that_ignores_the_request_to_stop_is_killed(mock, compare, monkeypatch):
+    monkeypatch.setattr("fusedlib.study.server._GRACE_SECONDS", 0.5)
+    assert compare(mock(), mock("--fault", "stubborn"), rounds=1).serving
+
+
 def test_no_key_reaches_the_run_file_the_logs_the_error_or_the_report(
     mock, running, tmp_path, monkeypatch
 ):
@@ -226,9 +231,10 @@ def test_a_wrong_key_is_an_error_at_once_that_does_not_repeat_it(running, compar
 @pytest.mark.parametrize(
     ("command", "shown"),
     [
-        ("serve --api-key one1 two2 --port 80", "serve --api-key '***' '***' --port 80"),
-        ('serve --hf-token "it\'s"', "serve --hf-token '***'"),
-        ("bash -c 'HF_TOKEN=abcd serve'", "bash -c ''\"'\"'HF_TOKEN=***'\"'\"' serve'"),
+        ("serve --api-key one1 two2 --port 80", "serve --api-key *** *** --port 80"),
+        ('serve --hf-token "it\'s"', 'serve --hf-token "***"'),
+        ("serve --hf-token a\\'b", "serve --hf-token '***'"),
+        ("bash -c 'env HF_TOKEN=abcd serve'", "bash -c 'env HF_TOKEN=*** serve'"),
         ("serve --tokenizer t5 --max-num-batched-tokens 8192", None),
     ],
 )

@@ -57,8 +57,8 @@ class FusionPass(CustomGraphPass):
                     self.report.append(Site(fusion, _where(node), str(reason)))
                 except GuardOnDataDependentSymNode:
                     self.report.append(Site(fusion, _where(node), "its sizes depend on data"))
-        reason = f"the graph shows no {' or '.join(self.fusions)} that this norm is part of"
-        self.report += [Site("RMSNorm", norms[n], reason) for n in norms if n not in editor.seen]
+        why = f"the graph shows no {' or '.join(self.fusions)} that this norm is part of"
+        self.report += [Site("RMSNorm", norms[n], why) for n in norms if n not in editor.seen]
         stable_topological_sort(graph)
         graph.eliminate_dead_code()
         drop_unread_norms(editor)

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 aten = torch.ops.aten
 
 CASTS = (torch.ops.prims.convert_element_type, aten._to_copy)
+_VIEWS: tuple[Any, ...]
 _VIEWS = (aten.reshape, aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.expand)
 _VIEWS += (aten.clone, aten.alias, aten.detach, aten.slice)
 
@@ -39,7 +40,7 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 
 
-def is_last(dim: int, node: Node) -> bool:
+def is_last(dim: Any, node: Node) -> bool:
     return dim in (-1, value(node).dim() - 1)
 
 
@@ -90,7 +91,7 @@ def operands(node: Any, op: Any) -> Iterator[tuple[Any, Any]]:
 def scalings(node: Any) -> Iterator[tuple[Node, Any, int]]:
     """Each way to read a node as tensor * factor ** power, where the tensor is not broadcast."""
     node = peel(node)
-    found = [(*pair, 1) for pair in operands(node, aten.mul)]
+    found: list[Any] = [(*pair, 1) for pair in operands(node, aten.mul)]
     if calls(node, aten.div) and not node.kwargs:
         found = [(*node.args, -1)]
     for tensor, factor, power in found:

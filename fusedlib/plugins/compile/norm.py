@@ -43,7 +43,7 @@ def find_norm(y: Node) -> Norm | None:
         if _inverse_rms(inner, inner, *outer_factor):
             raise Left("the norm has no weight")
         for x, *inner_factor in scalings(inner):
-            steps = [(inner, *outer_factor), (x, *inner_factor)]
+            steps: list[Any] = [(inner, *outer_factor), (x, *inner_factor)]
             for rms, (weighted, weight, power) in (steps, steps[::-1]):
                 found = _inverse_rms(x, *rms)
                 if found and power == 1 and _per_channel(weight, weighted, x):

@@ -115,7 +115,7 @@ def _fuse(
             "its scale or weight is computed from the tensor itself, as a per-tensor scale is"
         )
     check_precision(codes, [x, residual, weight, static, norm.eps], value(x).dtype)
-    x, residual = (node and editor.rows(node, norm.shape) for node in (x, residual))
+    x, residual = editor.rows(x, norm.shape), residual and editor.rows(residual, norm.shape)
     weight = editor.rows(weight, norm.shape[-1:])
     call = editor.fused(
         "rms_norm_quant", x, weight, residual, static, None, gemma, True, *format, eps=norm.eps

@@ -45,7 +45,8 @@ def norm_rope(editor: Editor, result: Node, find: FindNorm = find_norm) -> bool:
     width = value(turn.heads).shape[-1]
     if not equal(2 * turn.half, width):
         result = _with_tail(result, turn, width)
-    y, order = turn.heads, list(range(value(result).dim()))
+    y: Any = turn.heads
+    order = list(range(value(result).dim()))
     if calls(y, aten.permute, aten.transpose):
         y, order = y.args[0], _order(y)
     norm = find(y) if is_last(order[-1], result) else None
@@ -122,7 +123,7 @@ def _cut_from(base: Node, result: Node, parts: list[tuple[Any, Any, Any]]) -> bo
     )
 
 
-def _with_tail(turned: Node, turn: _Turn, width: Any) -> Node:
+def _with_tail(turned: Any, turn: _Turn, width: Any) -> Node:
     """The concatenation that puts the channels that do not turn behind those that do."""
     tail = (2 * turn.half, width - 2 * turn.half)
     if calls(turned, aten.cat) and len(parts := turned.args[0]) == 3:
@@ -156,7 +157,8 @@ def _angles(
     rows = [given[order.index(dim)] for dim in range(len(order) - 1)]
     if not same_shape(value(cos).shape, value(sin).shape) or not equal(rows[-1], 1):
         raise Left("its angles differ from head to head")
-    if not equal(given[-1], half) and not (_repeats(cos) and _repeats(sin)):
+    doubled = equal(given[-1], 2 * half) and _repeats(cos) and _repeats(sin)
+    if not doubled and not equal(given[-1], half):
         raise Left("the graph does not show that cos and sin repeat in both halves of a head")
     key = _key((cos, sin)), str((given, rows, shape[:-2]))
     if key not in editor.made:
