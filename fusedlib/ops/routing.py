@@ -77,6 +77,8 @@ def _grouped_topk(
     top_k, num_groups = count("top_k", top_k, 1), count("num_groups", num_groups, 1)
     if experts % num_groups:
         raise InputError(f"num_groups must divide the {experts} experts; got {num_groups}")
+    if bias is not None and 1 < num_groups == experts:
+        raise InputError("num_groups must leave two experts in a group when there is a bias")
     kept = count("topk_groups", 1 if topk_groups is None and num_groups == 1 else topk_groups, 1)
     if kept > num_groups:
         raise InputError(f"topk_groups must be at most num_groups = {num_groups}; got {kept}")
@@ -86,8 +88,6 @@ def _grouped_topk(
         raise InputError(f"num_shared must be at most {MAX_EXPERTS}; got {num_shared}")
     if bias is not None:
         check_rows("bias", bias, FLOATS, device, (experts,))
-        if num_groups > 1 and experts == num_groups:
-            raise InputError("num_groups must leave two experts in a group when there is a bias")
     if padding is not None:
         check_tensor("padding", padding, (torch.bool,), device, leading)
         padding = as_tokens(padding, 0)

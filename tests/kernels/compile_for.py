@@ -1,0 +1,77 @@
+"""Compiles every kernel for one GPU, without one, and prints what it made as JSON.
+
+A target needs a process of its own: Triton's AMD back end keeps state between targets.
+"""
+
+import json
+import re
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fusedlib.fusions import FUSIONS
+from fusedlib.ops import dispatch
+
+
+class Offline:
+    """Stands in for Triton's driver."""
+
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    get_current_device = get_current_target
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def describe(kernel):
+    found = {"threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size}
+    found["shared"] = kernel.metadata.shared
+    if "ptx" not in kernel.asm:
+        spills = re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
+        return found | {"spills": int(spills[1])}
+    ptx = kernel.asm["ptx"]
+    before, waits, _ = ptx.rpartition("griddepcontrol.wait")
+    accesses = r"\b(?:ld|st|atom|red|cp\.async)\.(?!param|shared)[\w.]*global[\w.]*"
+    return found | {
+        "waits": bool(waits),
+        "dependent_launch": kernel.metadata.launch_pdl,
+        "before_wait": sorted(set(re.findall(accesses, before))),
+        "narrow_loads": len(re.findall(r"ld\.(?:volatile\.)?global\.b(?:8|16)\b", ptx)),
+        "barriers": ptx.count("bar.sync"),
+    }
+
+
+def main(name, thorough):
+    wave = 32 if name.startswith(("sm_", "gfx11")) else 64
+    target = GPUTarget("cuda", int(name[3:]), wave) if "_" in name else GPUTarget("hip", name, wave)
+    triton.runtime.driver.set_active(Offline(target))
+    dispatch._require_triton = lambda device: None
+    run, made, report = triton.runtime.JITFunction.run, [], []
+
+    def compile_only(self, *args, warmup, **options):
+        made.append(run(self, *args, warmup=True, **options))
+        return made[-1]
+
+    triton.runtime.JITFunction.run = compile_only
+    for fusion in FUSIONS.values():
+        jobs = [(case, 2) for case in fusion.cases[: None if thorough else 3]]
+        jobs += [(case, 64) for case in fusion.variants]
+        jobs += [(fusion.cases[0], 4100 if fusion.name != "fp8_linear" else 64)]
+        for case, tokens in jobs:
+            timed = case in fusion.cases
+            op = fusion.in_place if timed and fusion.in_place else fusion.op
+            op(**fusion.inputs(case, tokens), backend="triton")
+            where = {"fusion": fusion.name, "case": case.name, "timed": timed}
+            report += [where | describe(kernel) for kernel in made]
+            made.clear()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], thorough=sys.argv[1] == "sm_90")

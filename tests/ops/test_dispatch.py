@@ -1,0 +1,139 @@
+"""The ops as torch sees them, and what they say to wrong arguments."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fusedlib as fl
+from fusedlib.ops import calls
+
+FIVE = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]
+FORMS = [
+    pytest.param(fusion, op, case, id=f"{op.__name__}-{case.name}")
+    for fusion in map(fl.FUSIONS.get, FIVE)
+    for op in filter(None, (fusion.op, fusion.in_place))
+    for case in (*fusion.cases[: 3 if fusion.name == "rms_norm_quant" else 1], fusion.variants[-1])
+]
+
+
+def floats(result):
+    return [leaf.float() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def seeded(fusion, case, tokens, device):
+    torch.manual_seed(0)
+    return fusion.inputs(case, tokens, device=device)
+
+
+class Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusedlib":
+            self.call = op, args
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("fusion", "op", "case"), FORMS)
+def test_the_op_passes_opcheck(fusion, op, case, device, backend):
+    with Recorder() as recorder:
+        op(**seeded(fusion, case, 2, device), backend=backend)
+    assert set(torch.library.opcheck(*recorder.call).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("fusion", "op", "case"), FORMS)
+def test_one_compiled_graph_serves_any_token_count(fusion, op, case, device):
+    torch._dynamo.reset()
+    # Inductor's C++ for the CPU takes long to build, and has no part in an opaque op.
+    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(lambda given: op(**given, backend="triton"), fullgraph=True, backend=compiler)
+    for tokens, stance in ((2, "default"), (3, "default"), (5, "fail_on_recompile")):
+        before = calls[fusion.name, "triton"]
+        with torch.compiler.set_stance(stance):
+            got = compiled(seeded(fusion, case, tokens, device))
+        assert calls[fusion.name, "triton"] == before + 1
+        want = op(**seeded(fusion, case, tokens, device), backend="triton")
+        torch.testing.assert_close(floats(got), floats(want), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", FIVE)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_leading_dimensions_are_free(name, transposed, device, backend):
+    fusion = fl.FUSIONS[name]
+    inputs = seeded(fusion, fusion.cases[0], 6, device)
+
+    def fold(x):
+        if len(x) != 6:
+            return x
+        return x.unflatten(0, (2, 3)).transpose(0, 1) if transposed else x.unflatten(0, (2, 3))
+
+    got = fusion.op(**tree_map_only(torch.Tensor, fold, inputs), backend=backend)
+    want = [fold(x) for x in floats(fusion.op(**inputs, backend=backend))]
+    torch.testing.assert_close(floats(got), want, rtol=0, atol=0)
+
+
+def test_parameters_give_outputs_with_no_gradient(device, backend):
+    x, weight = torch.randn(2, 8, device=device), torch.nn.Parameter(torch.ones(8, device=device))
+    assert not fl.rms_norm_quant(x, weight, eps=0, backend=backend).scales.requires_grad
+
+
+def strided(x):
+    return x.repeat_interleave(2, -1)[..., ::2]
+
+
+WRONG = {
+    "rms_norm_quant": [
+        ("x", torch.Tensor.long), ("x", strided), ("x", torch.Tensor.tolist), ("x", lambda x: x[0, 0]),
+        ("weight", lambda w: w[1:]), ("weight", lambda w: w.to("meta")), ("weight", strided),
+        ("residual", torch.Tensor.float), ("residual", lambda r: r[:1]), ("eps", -1), ("eps", "1e-6"),
+        ("eps", float("nan")), ("quant", "fp8"), ("scale", torch.ones(1)), ("scale_ub", 1.0),
+        ("group_size", 64), ("scale_layout", "column"), ("ue8m0", True), ("fp8_dtype", torch.int8),
+        ("backend", "cuda"), ("backend", ["triton"]),
+    ],
+    "mla_norm_quant": [
+        ("kv", lambda kv: kv[:1]), ("kv", torch.Tensor.half), ("kv_weight", lambda w: w[1:]),
+        ("kv_eps", None), ("group_size", 32), ("scale_layout", "shuffled"),
+    ],
+    "rope": [
+        ("positions", torch.Tensor.float), ("positions", lambda p: p[1:]), ("q", lambda q: q[..., 1:]),
+        ("q", lambda q: q[:1].expand(2, -1, -1)), ("k", lambda k: k[..., 2:]), ("k", torch.Tensor.half),
+        ("table", lambda t: t.repeat(1, 2)), ("table", lambda t: t[:, 1:]), ("style", "llama"),
+        ("offsets", torch.zeros(3, dtype=torch.int64)),
+    ],
+    "qk_norm_rope": [
+        ("num_q_heads", 11), ("num_q_heads", 0), ("num_kv_heads", 1.5), ("q_weight", lambda w: w[1:]),
+        ("k_weight", torch.Tensor.float),
+    ],
+    "grouped_topk": [
+        ("logits", lambda x: x.repeat(1, 5)), ("top_k", 0), ("top_k", 129), ("scoring", "relu"),
+        ("num_groups", 7), ("num_groups", 256), ("topk_groups", 9), ("topk_groups", None),
+        ("bias", lambda b: b[1:]), ("scale", float("inf")), ("num_shared", -1),
+        ("padding", torch.zeros(2)),
+    ],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "argument", "wrong"), [(n, *w) for n in WRONG for w in WRONG[n]])
+def test_a_wrong_argument_is_named_before_anything_is_written(name, argument, wrong, device):
+    fusion = fl.FUSIONS[name]
+    inputs = seeded(fusion, fusion.cases[0], 2, device)
+    before = [x.clone() for x in floats(inputs)]
+    changed = inputs | {argument: wrong(inputs[argument]) if callable(wrong) else wrong}
+    with pytest.raises(fl.InputError, match=rf"\b{argument}\b"):
+        (fusion.in_place or fusion.op)(**changed)
+    torch.testing.assert_close(floats(inputs), before, rtol=0, atol=0)
+
+
+def test_auto_says_what_it_chose_and_why():
+    assert fl.choose_backend("cuda") == ("triton", "the tensors are on a GPU")
+    assert fl.choose_backend("cpu")[0] == "reference"
+
+
+def test_triton_by_name_on_the_cpu_asks_for_the_interpreter():
+    code = "import torch, fusedlib; fusedlib.grouped_topk(torch.ones(1, 2), top_k=1, scoring='softmax', backend='triton')"
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert "Unavailable: backend='triton' cannot run on cpu tensors" in done.stderr
