@@ -1,13 +1,31 @@
 """One `Fusion` per file."""
 
 from fusedlib.errors import InputError
-from fusedlib.fusions import grouped_topk, mla_norm_quant, qk_norm_rope, rms_norm_quant, rope
+from fusedlib.fusions import (
+    fp8_linear,
+    grouped_topk,
+    mla_norm_quant,
+    qk_norm_rope,
+    rms_norm_quant,
+    rope,
+    rope_cache,
+    silu_mul_quant,
+)
 from fusedlib.fusions.fusion import Case, Fusion
 from fusedlib.loading import load
 
 FUSIONS = {
     module.FUSION.name: module.FUSION
-    for module in (rms_norm_quant, rope, grouped_topk, qk_norm_rope, mla_norm_quant)
+    for module in (
+        rms_norm_quant,
+        rope,
+        grouped_topk,
+        qk_norm_rope,
+        mla_norm_quant,
+        rope_cache,
+        silu_mul_quant,
+        fp8_linear,
+    )
 }
 
 __all__ = ["FUSIONS", "Case", "Fusion", "find_fusion"]

@@ -60,6 +60,12 @@ class Fusion:
     """Params that replace a case's own to give sizes that no vector width divides."""
     in_place: Callable[..., Any] | None = None
     """A form of the op that overwrites its activations. If there is one, it is what is timed."""
+    overwrites: Sequence[str] = ()
+    """The inputs that `op` itself changes and returns, such as a cache."""
+    tokens: Sequence[int] = ()
+    """The token counts to time, where the usual ones do not suit."""
+    large: bool = False
+    """The cases are too large for a CPU, which by default checks only the variants."""
     peers: Callable[[], Mapping[str, Adapter]] = dict
     speed_model: str | None = None
     """The model, with seeded weights, whose decode step and serving speed are compared."""

@@ -3,7 +3,10 @@
 They serve inference: no gradient flows through them.
 """
 
+from fusedlib.ops.activation import silu_mul_quant
+from fusedlib.ops.cache import rope_cache_
 from fusedlib.ops.dispatch import BACKENDS, calls, choose_backend
+from fusedlib.ops.linear import fp8_linear
 from fusedlib.ops.norm import mla_norm_quant, rms_norm_quant
 from fusedlib.ops.rotary import qk_norm_rope, qk_norm_rope_, rope, rope_
 from fusedlib.ops.routing import grouped_topk
@@ -12,6 +15,7 @@ __all__ = [
     "BACKENDS",
     "calls",
     "choose_backend",
+    "fp8_linear",
     "grouped_topk",
     "mla_norm_quant",
     "qk_norm_rope",
@@ -19,4 +23,6 @@ __all__ = [
     "rms_norm_quant",
     "rope",
     "rope_",
+    "rope_cache_",
+    "silu_mul_quant",
 ]

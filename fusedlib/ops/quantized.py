@@ -8,17 +8,16 @@ from torch import Tensor
 
 from fusedlib.errors import InputError
 from fusedlib.ops.arguments import check_choice, check_scalar_tensor, with_leading
-from fusedlib.reference.formats import MX_BLOCK, QUANTS, Format, Quantized
+from fusedlib.reference.formats import FP8, MX_BLOCK, QUANTS, Format, Quantized
 
 MAX_WIDTH = 2**18
 _LAYOUTS = {"fp8_per_group": ("row", "column", "column_aligned"), "mxfp4": ("row", "shuffled")}
-_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
 def default_fp8(x: Any) -> torch.dtype:
     """The FP8 type that the GEMMs of x's device take."""
     if torch.version.hip and isinstance(x, Tensor) and x.is_cuda:
-        return _FP8[torch.cuda.get_device_properties(x.device).gcnArchName.startswith("gfx94")]
+        return FP8[torch.cuda.get_device_properties(x.device).gcnArchName.startswith("gfx94")]
     return torch.float8_e4m3fn
 
 
@@ -28,7 +27,7 @@ def check_format(
     """Check that `format` and its scales can quantise x, which is the argument `name`."""
     quant, width = format.quant, x.shape[-1]
     check_choice("quant", quant, QUANTS)
-    check_choice("fp8_dtype", format.fp8_dtype, _FP8)
+    check_choice("fp8_dtype", format.fp8_dtype, FP8)
     if quant == "fp8_per_group":
         check_choice("group_size", format.group_size, (64, 128))
     elif format.ue8m0:
@@ -54,7 +53,9 @@ def check_format(
 
 def pack(out: Quantized, leading: Sequence[int]) -> list[Tensor]:
     """The new tensors of a 2-D result, as a torch op returns them."""
-    tensors = [with_leading(t, leading) for t in (out.values, out.residual, out.normed) if t is not None]
+    tensors = [
+        with_leading(t, leading) for t in (out.values, out.residual, out.normed) if t is not None
+    ]
     if out.format.scale_layout == "shuffled":
         tensors.append(out.scales)
     elif out.format.quant != "fp8_static":

@@ -109,7 +109,7 @@ def _rope(
     style: str,
     backend: str,
 ) -> list[Tensor]:
-    positions, offsets = _check_rope(positions, q, k, table, offsets, style, backend)
+    positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
     out = implementation("rope", backend, q.device, _rope_shapes)(
         positions, as_tokens(q, 2), None if k is None else as_tokens(k, 2), table,
         style=style, offsets=offsets,
@@ -126,7 +126,7 @@ def _rope_in_place(
     style: str,
     backend: str,
 ) -> None:
-    positions, offsets = _check_rope(positions, q, k, table, offsets, style, backend)
+    positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
     if k is not None and backend != SHAPES and k.numel() and k.data_ptr() == q.data_ptr():
         raise InputError("k cannot be changed in place: it is the same memory as q")
     q, k = as_writable_tokens("q", q, 2), None if k is None else as_writable_tokens("k", k, 2)
@@ -174,7 +174,7 @@ def _qk_norm_rope_in_place(
     torch.autograd.graph.increment_version(qkv)
 
 
-def _check_rope(
+def check_rope(
     positions: Tensor,
     q: Tensor,
     k: Tensor | None,

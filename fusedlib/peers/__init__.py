@@ -11,7 +11,7 @@ from typing import Any
 
 from fusedlib.errors import Unavailable
 
-LIBRARIES = ("vllm", "flashinfer", "aiter", "sglang", "inductor")
+LIBRARIES = ("vllm", "flashinfer", "aiter", "sglang", "inductor", "pytorch")
 
 Adapter = Callable[..., Callable[[], Any]]
 

@@ -1,7 +1,7 @@
 """An op's arguments as one value, so that no adapter repeats the op's signature."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedlib.peers import Adapter
 from fusedlib.peers.loading import need
-from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 Result = TypeVar("Result")
 Launch = Callable[[], Result]
@@ -32,8 +32,7 @@ class Norm:
 
     @classmethod
     def of(cls, x: Tensor, weight: Tensor, *, quant: str = "fp8_per_token", **rest: Any) -> "Norm":
-        format = Format(quant, **{name: rest.pop(name) for name in Format._fields if name in rest})
-        return cls(x, weight, format=format, **rest)
+        return cls(x, weight, format=_take_format(quant, rest), **rest)
 
     def outputs(self, normed: Tensor | None = None) -> Quantized:
         """Room for the result of a peer that updates the residual in place."""
@@ -144,6 +143,103 @@ class Routing:
         wide = self.logits.dtype == torch.float32
         wide &= self.bias is None or self.bias.dtype == torch.float32
         need(wide, f"{title} may score in its inputs' dtype, so they must be float32")
+
+
+@dataclass
+class RopeCache:
+    """A call of rope_cache_."""
+
+    positions: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    table: Tensor
+    key_cache: Tensor
+    value_cache: Tensor
+    slots: Tensor
+    style: str = "neox"
+    q_weight: Tensor | None = None
+    k_weight: Tensor | None = None
+    eps: float | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+    def need_packed(self, title: str) -> NormRope:
+        """The call's norm and rotation, for kernels that take q, k and v as one projection."""
+        q, k, v = self.q, self.k, self.v
+        (tokens, q_heads, head_dim), kv_heads = q.shape, k.shape[1]
+        strides = {x.stride()[:2] for x in (q, k, v)}
+        gaps = [(b.data_ptr() - a.data_ptr()) // q.itemsize for a, b in ((q, k), (k, v))]
+        adjacent = gaps == [q_heads * head_dim, kv_heads * head_dim] and v.shape == k.shape
+        need(adjacent and strides == {(q.stride(0), head_dim)}, f"{title} needs packed qkv")
+        qkv = q.as_strided((tokens, (q_heads + 2 * kv_heads) * head_dim), (q.stride(0), 1))
+        norm: Any = (self.q_weight, self.k_weight, q_heads, kv_heads, self.eps)
+        return NormRope(self.positions, qkv, self.table, *norm, self.style)
+
+
+@dataclass
+class Activation:
+    """A call of silu_mul_quant."""
+
+    x: Tensor
+    format: Format
+    scale: Tensor | None = None
+    scale_ub: Tensor | None = None
+    gated: bool = True
+    keep_normed: bool = False
+
+    @classmethod
+    def of(cls, x: Tensor, *, quant: str = "fp8_per_token", **rest: Any) -> "Activation":
+        return cls(x, format=_take_format(quant, rest), **rest)
+
+    def need_plain(self, title: str) -> Quantized:
+        """Refuse what the CUDA peers do not serve, and make room for the result."""
+        y = self.x[:, : self.x.shape[1] // (1 + self.gated)]
+        need(self.format.fp8_dtype == torch.float8_e4m3fn, f"{title} writes e4m3fn only")
+        need(not self.keep_normed, f"{title} is not timed with the unquantised output kept")
+        need(self.x.is_contiguous() and aligned(self.x), f"{title} needs contiguous rows")
+        width = y.shape[1]
+        need(width % (self.format.group or 16) == 0, f"{title} cannot take a width of {width}")
+        return empty_quantized(y, self.format, self.scale, False, False)
+
+
+@dataclass
+class Matmul:
+    """A call of fp8_linear."""
+
+    values: Tensor
+    scales: Tensor
+    weight: Tensor
+    weight_scales: Tensor
+    bias: Tensor | None = None
+    out_dtype: torch.dtype = torch.bfloat16
+    gated: bool = False
+
+    @property
+    def blockwise(self) -> bool:
+        return self.weight_scales.shape != (len(self.weight), 1)
+
+    def packed(self) -> "Matmul":
+        """As library GEMMs take it: dense and aligned, with group scales in columns."""
+        scales = _dense(self.scales.t()).t() if self.blockwise else _dense(self.scales)
+        bias = None if self.bias is None else _dense(self.bias.to(self.out_dtype))
+        small = {"scales": scales, "weight_scales": _dense(self.weight_scales), "bias": bias}
+        return replace(self, values=_dense(self.values), weight=_dense(self.weight), **small)  # type: ignore[arg-type]
+
+    def activated(self, y: Tensor) -> Tensor:
+        if not self.gated:
+            return y
+        gate, up = y.chunk(2, -1)
+        return torch.nn.functional.silu(gate).mul_(up)
+
+
+def _dense(x: Tensor) -> Tensor:
+    ready = x.is_contiguous() and x.data_ptr() % 16 == 0
+    return x if ready else x.clone(memory_format=torch.contiguous_format)
+
+
+def _take_format(quant: str, options: dict[str, Any]) -> Format:
+    return Format(quant, **{name: options.pop(name) for name in Format._fields if name in options})
 
 
 def adapter(call: Callable[..., Any], prepare: Callable[[Any], Launch[Any]]) -> Adapter:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fusedlib.peers import Adapter
+from fusedlib.peers.calls import RopeCache
 from fusedlib.peers.loading import loader, need
-from fusedlib.reference import norm, routing
+from fusedlib.reference import activation, norm, routing
 
 _OPTIONS = {
     "combo_kernels": True,  # independent work, such as q and k, shares one launch
@@ -38,10 +39,10 @@ def rope(
     """New tensors: a rotation in place would compile to this kernel and then a copy back."""
     angles = table[positions if offsets is None else positions + offsets]
 
-    def turn(x: Tensor) -> Tensor:
+    def turned(x: Tensor) -> Tensor:
         return _rotate(x.float(), angles, style).to(x.dtype)
 
-    return turn(q), None if k is None else turn(k)
+    return turned(q), None if k is None else turned(k)
 
 
 def qk_norm_rope(
@@ -57,12 +58,85 @@ def qk_norm_rope(
     style: str = "neox",
 ) -> Tensor:
     """All heads at once, so that no concatenation splits the kernel."""
-    heads = qkv.unflatten(1, (-1, len(q_weight))).float()
+    heads = qkv.unflatten(1, (-1, len(q_weight)))
     index = torch.arange(heads.shape[1], device=qkv.device)[:, None]
-    weighted = heads * torch.where(index < num_q_heads, q_weight, k_weight)
-    inverse_rms = torch.rsqrt(heads.square().mean(-1, keepdim=True) + eps)
-    turned = _rotate(weighted, table[positions], style) * inverse_rms
-    return torch.where(index < num_q_heads + num_kv_heads, turned, heads).to(qkv.dtype).flatten(1)
+    weight = torch.where(index < num_q_heads, q_weight, k_weight)
+    turned = norm_rope(positions, heads, table=table, weight=weight, eps=eps, style=style)
+    return torch.where(index < num_q_heads + num_kv_heads, turned, heads).flatten(1)
+
+
+def rope_cache(
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *,
+    style: str = "neox",
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 0.0,
+) -> tuple[Tensor, ...]:
+    """New q and k, and paged caches of their dtype, with a slot for every token."""
+
+    def turned(x: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return rope(positions, x, None, table, style=style)[0]
+        rows = weight.expand(x.shape[1], -1)
+        return norm_rope(positions, x, table=table, weight=rows, eps=eps, style=style)
+
+    q, k = turned(q, q_weight), turned(k, k_weight)
+    places = slots // key_cache.shape[1], slots % key_cache.shape[1]
+    key_cache[places], value_cache[places] = k, v
+    return q, k, key_cache, value_cache
+
+
+def norm_rope(
+    positions: Tensor,
+    heads: Tensor,
+    *,
+    table: Tensor,
+    weight: Tensor,
+    eps: float,
+    style: str = "neox",
+) -> Tensor:
+    """Normalise and rotate [tokens, heads, head_dim]. The weight has a row for each head."""
+    x = heads.float()
+    inverse_rms = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    channels = torch.arange(x.shape[-1], device=x.device)
+    turned = turn(
+        lambda i: x[..., i] * weight[:, i] * inverse_rms, channels, positions, table, style
+    )
+    return turned.to(heads.dtype)
+
+
+def turn(
+    read: Callable[[Tensor], Tensor],
+    channels: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    style: str = "neox",
+    first: int = 0,
+) -> Tensor:
+    """RoPE from channel `first` on, with each channel reading its own partner.
+
+    Inductor makes one kernel of this. It makes three or more of the reference, which splits a
+    head and joins it again, and that would flatter the fused kernels.
+    """
+    width, half = table.shape[1], table.shape[1] // 2
+    lanes = (channels + (-first % width)) % width
+    if style == "neox":
+        pairs, leads, partners = lanes % half, lanes < half, (lanes + half) % width
+    else:
+        pairs, leads, partners = lanes // 2, lanes % 2 == 0, lanes + 1 - lanes % 2 * 2
+    own, other, rows = read(channels), read(partners + first), positions[:, None, None]
+    turned = (
+        own * table[rows, pairs] + torch.where(leads, -other, other) * table[rows, pairs + half]
+    )
+    return torch.where((channels >= first) & (channels < first + width), turned, own)
 
 
 def _rotate(x: Tensor, angles: Tensor, style: str) -> Tensor:
@@ -108,6 +182,15 @@ def _adapter(function: Callable[..., Any]) -> Adapter:
     return adapt
 
 
+def _rope_cache_adapter(*args: Any, **options: Any) -> Callable[[], Any]:
+    load()
+    call = RopeCache(*args, **options)
+    plain = call.k_scale is None and call.key_cache.dim() == 4
+    need(plain, "Inductor is timed with paged caches of q's dtype")
+    need(int((call.slots >= 0).sum()) == len(call.q), "Inductor cannot skip a padding token")
+    return _adapter(rope_cache)(*args, **options)
+
+
 ADAPTERS = {
     "rms_norm_quant": {"inductor": _adapter(norm.rms_norm_quant)},
     "mla_norm_quant": {"inductor": _adapter(norm.mla_norm_quant)},
@@ -115,4 +198,6 @@ ADAPTERS = {
     "qk_norm_rope": {"inductor": _adapter(qk_norm_rope)},
     # Inductor fuses the stable sort, which makes it faster than a form with torch.topk.
     "grouped_topk": {"inductor": _adapter(routing.grouped_topk)},
+    "rope_cache": {"inductor": _rope_cache_adapter},
+    "silu_mul_quant": {"inductor": _adapter(activation.silu_mul_quant)},
 }

@@ -29,4 +29,5 @@ def silu_mul_quant(
     """Quantise silu(gate) * up; or, if not `gated`, x itself. `normed` is what was quantised."""
     y = silu_mul(x, precision) if gated else x
     out = quantize(y, Format(quant, **format_options), scale, scale_ub, precision)
-    return Quantized(out.values, out.scales, None, y.clone() if keep_normed else None, out.format)
+    normed = y.clone(memory_format=torch.contiguous_format) if keep_normed else None
+    return Quantized(out.values, out.scales, None, normed, out.format)

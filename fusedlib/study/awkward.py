@@ -93,8 +93,16 @@ def _filled(value: float) -> Callable[[Tensor], Tensor]:
     return fill
 
 
+def _scaled(factor: float, x: Tensor) -> Tensor:
+    """In place. FP8 has no arithmetic of its own, and saturates here."""
+    if x.itemsize > 1:
+        return x.mul_(factor)
+    limit = torch.finfo(x.dtype).max
+    return x.copy_((x.float() * factor).clamp(-limit, limit))
+
+
 def _with_outlier(x: Tensor) -> Tensor:
-    x[..., -1] *= 200
+    _scaled(200, x[..., -1])
     return x
 
 
@@ -159,11 +167,11 @@ AWKWARD = (
         builds_on="NaN rows",
     ),
     Awkward("outliers", "the last column is missed, or codes do not saturate", _with_outlier),
-    Awkward("tiny values", "eps is dropped or misplaced", lambda x: x.mul_(2.0**-10)),
+    Awkward("tiny values", "eps is dropped or misplaced", partial(_scaled, 2.0**-10)),
     Awkward(
         "large float16",
         "arithmetic overflows in a 16-bit type: widen to float32 after the load",
-        lambda x: x.mul_(512),
+        partial(_scaled, 512),
         dtype=torch.float16,
     ),
     Awkward("float32", "a 16-bit dtype is assumed", dtype=torch.float32),

@@ -136,6 +136,8 @@ def _once(adapter: Adapter, **inputs: Any) -> Any:
 def _gemms(activations: Sequence[Tensor]) -> list[Callable[[], Tensor]]:
     """For each activation, a GEMM that fills the buffer that it lies in with unit normals."""
     buffers = [(x if x._base is None else x._base).flatten(1) for x in activations]
+    if buffers[0].itemsize == 1:  # no GEMM writes FP8 codes, so these fill buffers of their own
+        buffers = [torch.empty_like(x, dtype=torch.bfloat16) for x in buffers]
     tokens, width = buffers[0].shape
     left = buffers[0].new_empty(tokens, GEMM_DEPTH).normal_()
     right = buffers[0].new_empty(width, GEMM_DEPTH).normal_(0, GEMM_DEPTH**-0.5).T

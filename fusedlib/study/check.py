@@ -90,9 +90,8 @@ def check_one(
             findings.append(awkward.judge(fusion, result, pristine))
         if guard_inputs:
             in_place = bool(fusion.in_place) or name == YOURS
-            findings += _overwritten(
-                fusion.activations if in_place else (), result, given, pristine
-            )
+            writable = [*(fusion.activations if in_place else ()), *fusion.overwrites]
+            findings += _overwritten(writable, result, given, pristine)
     except Exception as error:
         return record("failed", None, f"judging the {type(result).__name__} result {raised(error)}")
 

@@ -4,6 +4,7 @@ import torch
 import fusedlib as fl
 from fusedlib import peers
 from fusedlib.errors import Unavailable
+from fusedlib.evidence.model_records import FIRST_FIVE
 from fusedlib.fusions import FUSIONS
 from fusedlib.peers import inductor, sglang
 from fusedlib.study.awkward import PLAIN
@@ -17,8 +18,10 @@ def checked(fusion, kernel, case, device):
 
 
 def test_a_library_has_arms_only_for_the_ops_that_it_has():
-    for name in FUSIONS:
-        lacking = set(peers.LIBRARIES) - {arm.split("/")[0] for arm in peers.adapters(name)}
+    for name in FIRST_FIVE:
+        lacking = (
+            set(peers.LIBRARIES) - {"pytorch"} - {arm.split("/")[0] for arm in peers.adapters(name)}
+        )
         assert lacking == ({"flashinfer"} if name == "qk_norm_rope" else set())
     assert peers.adapters("a users own fusion") == {}
 
@@ -27,7 +30,9 @@ def test_a_library_has_arms_only_for_the_ops_that_it_has():
 def test_an_arm_is_right_or_says_why_it_cannot_run(name, arm, device):
     fusion, adapter = FUSIONS[name], peers.adapters(name)[arm]
 
-    outcome = checked(fusion, lambda **inputs: adapter(**inputs)(), fusion.cases[0], device)
+    case = (fusion.variants if fusion.large else fusion.cases)[0]
+
+    outcome = checked(fusion, lambda **inputs: adapter(**inputs)(), case, device)
 
     assert outcome.status == "passed" or (outcome.status == "skipped" and outcome.detail), outcome
 
@@ -38,6 +43,12 @@ def test_the_forms_given_to_inductor_agree_with_the_oracle(name):
     for case in [*fusion.cases, *fusion.variants]:
         outcome = checked(fusion, getattr(inductor, name), case, torch.device("cpu"))
         assert outcome.status == "passed", outcome
+
+
+def test_the_cache_write_given_to_inductor_agrees_with_the_oracle():
+    fusion = FUSIONS["rope_cache"]
+    for case in fusion.cases:
+        assert checked(fusion, inductor.rope_cache, case, torch.device("cpu")).status == "passed"
 
 
 def test_inductor_compiles_once_a_shape_and_past_dynamos_limit_of_eight(monkeypatch):

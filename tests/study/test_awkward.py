@@ -23,7 +23,11 @@ def test_each_awkward_input_is_repeatable_and_differs_from_the_plain_one(fusion)
             "float32",
         ):
             continue  # its logits are float32 already
-        case = next(case for case in fusion.cases if awkward.suits(case))
+        case = next(
+            case
+            for case in (fusion.variants if fusion.large else fusion.cases)
+            if awkward.suits(case)
+        )
         first, again, plain = (
             described(a.inputs(fusion, case, 3, torch.bfloat16, CPU))
             for a in (awkward, awkward, PLAIN)

@@ -1,9 +1,10 @@
-"""AMD's aiter, as a back end of every op and as a peer: HIP on ROCm, Triton elsewhere."""
+"""AMD's aiter, as a back end and as a peer: HIP on ROCm, Triton elsewhere."""
 
 from torch import Tensor
 
 from fusedlib.peers.aiter import norm, rotary, routing
 from fusedlib.peers.aiter.backend import (
+    fp8_linear,
     grouped_topk,
     mla_norm_quant,
     qk_norm_rope,
@@ -11,6 +12,8 @@ from fusedlib.peers.aiter.backend import (
     rms_norm_quant,
     rope,
     rope_,
+    rope_cache_,
+    silu_mul_quant,
 )
 from fusedlib.peers.aiter.library import load, on_rocm
 from fusedlib.peers.calls import Launch, Norm, NormRope, Rope, Routing, adapter, mla_adapter
@@ -19,6 +22,7 @@ from fusedlib.reference.formats import Quantized
 
 __all__ = [
     "ADAPTERS",
+    "fp8_linear",
     "grouped_topk",
     "load",
     "mla_norm_quant",
@@ -27,6 +31,8 @@ __all__ = [
     "rms_norm_quant",
     "rope",
     "rope_",
+    "rope_cache_",
+    "silu_mul_quant",
 ]
 
 

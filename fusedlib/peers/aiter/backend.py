@@ -1,11 +1,12 @@
 """backend="aiter": aiter's kernels, with what they leave out of each op done around them."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from fusedlib.errors import Unavailable
 from fusedlib.peers.aiter import norm, rotary, routing
 from fusedlib.peers.aiter.library import need_reachable
 from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing
@@ -90,6 +91,16 @@ def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         weights.masked_fill_(call.padding[:, None], 0)
         ids.masked_fill_(call.padding[:, None], -1)
     return weights, ids
+
+
+def _not_adapted(*_: Any, **__: Any) -> NoReturn:
+    raise Unavailable(
+        "aiter is no back end of rope_cache_, silu_mul_quant or fp8_linear: its kernels for them "
+        "have no adapter here. Use backend='triton', which also runs on ROCm"
+    )
+
+
+rope_cache_ = silu_mul_quant = fp8_linear = _not_adapted
 
 
 def _norm_quant(call: Norm, kv: Latent | None = None) -> norm.Pair:

@@ -1,0 +1,76 @@
+"""SiLU(gate) * up + quantisation: what feeds an MLP's second FP8 GEMM."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlib import ops, peers, reference
+from fusedlib.fusions import judges
+from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
+
+
+def make_inputs(
+    tokens: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    width: int,
+    quant: str,
+    gated: bool = True,
+    bound: float | None = None,
+    **options: Any,
+) -> Inputs:
+    x = torch.randn(tokens, width * (1 + gated), dtype=dtype, device=device)
+    inputs: Inputs = {"x": x, "quant": quant, "gated": gated, **options}
+    if quant == "fp8_static":
+        inputs["scale"] = torch.full((1,), 0.01, device=device)  # the largest values saturate
+    if bound is not None:
+        inputs["scale_ub"] = torch.full((1,), bound, device=device)
+    return inputs
+
+
+def least_bytes(x: Tensor, **options: Any) -> int:
+    out = reference.silu_mul_quant(x, **options)
+    return nbytes(x, out.values, out.scales, out.normed)
+
+
+def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
+    want = reference.silu_mul_quant(**inputs | {"keep_normed": True}, precision=torch.float64)
+    return judges.quantized(result, want, inputs)
+
+
+def _case(model: str, width: int, quant: str, note: str = "", **params: Any) -> Case:
+    return Case(model, {"width": width, "quant": quant, **params}, f"{quant} {note}".strip())
+
+
+FUSION = Fusion(
+    name="silu_mul_quant",
+    title="SiLU-mul + quant",
+    op=ops.silu_mul_quant,
+    reference=reference.silu_mul_quant,
+    make_inputs=make_inputs,
+    cases=[
+        _case("Qwen3-14B", 17408, "fp8_per_token"),
+        _case("Qwen3-14B", 17408, "fp8_per_group", scale_layout="column"),
+        _case("Llama-3-8B", 14336, "fp8_static"),
+    ],
+    variants=[
+        _case("SmolLM2-135M", 1536, "fp8_per_token", "bounded", bound=2.0, keep_normed=True),
+        _case("SmolLM2-135M", 576, "fp8_per_token", "no gate", gated=False),
+        _case("SmolLM2-135M", 576, "fp8_per_group", "no gate", gated=False, group_size=64),
+        _case("DeepSeek-V2-Lite", 1408, "fp8_per_group", "ue8m0", ue8m0=True),
+        _case("DeepSeek-V2-Lite", 1408, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz),
+    ],
+    activations=["x"],
+    odd_sizes={"width": 769},
+    tokens=(1, 16, 64, 1024, 8192),
+    least_bytes=least_bytes,
+    judge=judge,
+    peers=partial(peers.adapters, "silu_mul_quant"),
+    speed_model="Qwen3-14B",
+    accuracy_model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    workload="rms_norm_quant",
+)
