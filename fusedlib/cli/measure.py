@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.model_records import MODEL_STUDIES
 
-_FUSIONS = "A fusion's name, or your own as module:FUSION. By default, each of the five."
+_FUSIONS = "A fusion's name, or your own as module:FUSION. By default, each built-in one."
 Fusions = Annotated[list[str] | None, typer.Argument(help=_FUSIONS)]
 Kernel = Annotated[str | None, typer.Option(help="Yours: module:function or file.py:function.")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds for a check of yours. [default: 60]")]
@@ -49,7 +50,7 @@ def check(
 def measure(
     fusions: Annotated[
         list[str] | None,
-        typer.Argument(help=f'{_FUSIONS} "all" is a model with all of them on.'),
+        typer.Argument(help=f'{_FUSIONS} "all" and "decode_layer" put several in a model.'),
     ] = None,
     parts: Annotated[
         str, typer.Option(help="Of check, bench, step, logits, gsm8k, serving and overhead.")
@@ -138,7 +139,10 @@ def _chosen(fusions: list[str] | None, kernel: str | None) -> dict[str, str]:
     if kernel is not None and len(fusions or []) != 1:
         raise InputError(f"--kernel: name the one fusion that it computes, of {', '.join(FUSIONS)}")
     interpret_without_gpu()  # a user's module may import triton
-    return {spec: spec if spec == "all" else find_fusion(spec).name for spec in fusions or FUSIONS}
+    return {
+        spec: spec if spec in MODEL_STUDIES else find_fusion(spec).name
+        for spec in fusions or FUSIONS
+    }
 
 
 def _counts(text: str | None) -> list[int] | None:

@@ -15,6 +15,7 @@ from fusedlib.engine.switches import Ops, Switches, check_names
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.workload import Request
+from fusedlib.peers import vllm
 from fusedlib.reference.formats import round_up
 
 if TYPE_CHECKING:
@@ -30,12 +31,20 @@ def check_positive(**values: Any) -> None:
 class Arm:
     """Made by `Engine.arm`. Arms share one cache, so only one may run at a time."""
 
-    def __init__(self, engine: "Engine", ops: Ops) -> None:
+    def __init__(self, engine: "Engine", ops: Ops, best_peers: bool) -> None:
         check_names(ops)
+        rotating = ops.keys() & {"rope", "qk_norm_rope"}
+        if rotating and ("rope_cache" in ops or best_peers):
+            other = "rope_cache" if "rope_cache" in ops else "the best mix of peers"
+            raise InputError(f"{min(rotating)} matched no layer: {other} does every rotation")
         if {"rope", "qk_norm_rope"} <= ops.keys() and "qk_norm_rope" in engine.fusions:
             raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
-        self.engine, self.switches = engine, Switches(ops)
+        with_vllm = best_peers and engine.graphed and vllm.available()
+        self.engine, self.switches = engine, Switches(ops, with_vllm=with_vllm)
         self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
+        if best_peers:
+            whose = "vLLM's" if with_vllm else "PyTorch's, since vLLM's kernels cannot run here"
+            self._notes.append(f"The peers' QK-norm with RoPE, and their cache write, are {whose}.")
         self.runner = Runner(
             engine.decoder, self.switches, engine.slots, engine.row_multiple, engine.graphed
         )

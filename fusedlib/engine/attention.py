@@ -42,15 +42,20 @@ class Attention:
             return "the attention is not MLA"
         if fusion == "qk_norm_rope" and not self.norm_before:
             return "q and k are normalised " + ("after RoPE" if self.norms_after else "nowhere")
+        if fusion == "rope_cache" and self.norms_after:
+            return "k is normalised between RoPE and the cache"
         return None
 
     def __call__(self, x: Tensor | Quantized, batch: Batch, switches: Switches) -> Tensor:
-        qkv = self.input(x).unflatten(1, (-1, self.head_dim))
-        q, k = switches.rotate(batch.positions, qkv, self.table, self.heads, self.norm_before)
+        qkv = switches.linear(self.input, x).unflatten(1, (-1, self.head_dim))
         if self.norms_after:
+            q, k = switches.rotate(batch.positions, qkv, self.table, self.heads, None)
             q_norm, k_norm = self.norms_after
             q, k = unfused.norm(q, **q_norm._asdict()), unfused.norm(k, **k_norm._asdict())
-        return self.output(batch.attend(self.cache, q, (k, qkv[:, -self.kv_heads :]), self.scale))
+            batch.write(self.cache, k, qkv[:, -self.kv_heads :])
+        else:
+            q = switches.rotate_and_cache(batch, qkv, self.table, self.norm_before, self.cache)
+        return switches.linear(self.output, batch.attend(self.cache, q, self.scale))
 
 
 class LatentAttention:
@@ -76,6 +81,8 @@ class LatentAttention:
         """Why the fusion does not suit this block; None if it does."""
         if fusion == "qk_norm_rope":
             return "MLA normalises its latents, not its heads"
+        if fusion == "rope_cache":
+            return "the engine caches MLA's expanded keys and values, not its latent"
         if fusion == "mla_norm_quant" and not self.q_up:
             return "the model has no query latent"
         if fusion == "mla_norm_quant" and self.q_up and not self.q_up.format:
@@ -83,10 +90,10 @@ class LatentAttention:
         return None
 
     def __call__(self, x: Tensor | Quantized, batch: Batch, switches: Switches) -> Tensor:
-        q, latent, k_tail = self.input(x).split(self.widths, 1)
+        q, latent, k_tail = switches.linear(self.input, x).split(self.widths, 1)
         if self.q_up and (format := self.q_up.format):
             codes, latent = switches.norm_latents(q, latent, self.q_norm, self.kv_norm, format)
-            q = self.q_up(codes)
+            q = switches.linear(self.q_up, codes)
         else:
             latent = unfused.norm(latent, **self.kv_norm._asdict())
             q = self.q_up(unfused.norm(q, **self.q_norm._asdict())) if self.q_up else q
@@ -95,5 +102,5 @@ class LatentAttention:
             batch.positions, q, k_tail[:, None], self.table, self.style
         )
         kv = self.kv_up(latent).unflatten(1, (self.heads, -1))
-        entry = (kv[..., : self.unrotated], k_tail, kv[..., self.unrotated :])
-        return self.output(batch.attend(self.cache, q, entry, self.scale))
+        batch.write(self.cache, kv[..., : self.unrotated], k_tail, kv[..., self.unrotated :])
+        return switches.linear(self.output, batch.attend(self.cache, q, self.scale))

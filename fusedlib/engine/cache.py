@@ -1,6 +1,7 @@
 """The slot KV cache, and attention over it."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,16 +15,30 @@ def entry_shape(attention: Any) -> tuple[int, int]:
     return attention.k_proj.out_features // attention.head_dim, 2 * attention.head_dim
 
 
+def empty_cache(attention: Any, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A layer's cache, [rows, heads, key | value]. Each head's rows are adjacent in memory."""
+    heads, width = entry_shape(attention)
+    return torch.zeros(heads, rows, width, dtype=dtype, device=device).transpose(0, 1)
+
+
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether PyTorch has an attention here that reads each sequence's length on the device."""
     nvidia = device.type == "cuda" and not torch.version.hip
     return nvidia and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+class Spans(NamedTuple):
+    """Where each sequence's queries and keys start, with one entry more, and its keys' count."""
+
+    queries: Tensor
+    keys: Tensor
+    lengths: Tensor
+
+
 class Batch:
     """The tokens of one step: the next of each of many sequences, or a chunk of one.
 
-    A layer's cache is [rows, heads, key | value], and a sequence owns `slot_rows` adjacent rows.
+    A sequence owns `slot_rows` adjacent rows of each layer's cache.
     """
 
     def __init__(self, positions: Tensor, slots: Tensor, slot_rows: int, decode: bool) -> None:
@@ -32,42 +47,101 @@ class Batch:
         starts = slots * slot_rows
         self.rows = starts + positions
         last = slice(None) if decode else slice(-1, None)
-        starts, self.lengths = starts[last].int(), positions[last].int() + 1
+        self.key_starts, self.lengths = starts[last].int(), positions[last].int() + 1
         self.queries = 1 if decode else len(positions)
-        self.key_starts = functional.pad(starts, (0, 1))
-        self.query_starts = self.queries * torch.arange(
-            len(starts) + 1, dtype=torch.int32, device=starts.device
-        )
+        self._made: dict[tuple[int, ...], Spans] = {}
 
-    def attend(self, cache: Tensor, q: Tensor, entry: tuple[Tensor, ...], scale: float) -> Tensor:
-        """Cache the parts of `entry` side by side, then attend. q is [tokens, heads, width]."""
+    def write(self, cache: Tensor, *entry: Tensor) -> None:
+        """Cache the parts of each token's entry side by side."""
         places = cache.split([part.shape[-1] for part in entry], -1)
         for place, part in zip(places, entry, strict=True):
             place[self.rows] = part
+
+    def attend(self, cache: Tensor, q: Tensor, scale: float) -> Tensor:
+        """q is [tokens, heads, width]."""
         # Fused attention wants values as wide as keys. MLA's are narrower, so they are read with
         # the end of the key in front, and that part of the output is dropped.
         width = q.shape[-1]
         keys, values = cache[..., :width], cache[..., -width:]
-        attention = self._flash if has_flash(q.device, q.dtype) else self._one_by_one
+        if not has_flash(q.device, q.dtype):
+            attention = self._one_by_one
+        elif self.queries == 1 and q.shape[1] > cache.shape[1]:
+            attention = self._by_key_head
+        else:
+            attention = self._by_sequence
         return attention(q, keys, values, scale)[..., width - cache.shape[-1] :]
 
-    def _flash(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Lengths are read on the device, so one captured launch serves every step."""
-        starts = (self.query_starts, self.key_starts)
-        dropout, causal, debug = 0.0, True, False
-        return torch.ops.aten._flash_attention_forward(
-            *(q, keys, values, *starts, self.queries, self.slot_rows, dropout, causal, debug),
-            scale=scale,
-            seqused_k=self.lengths,
-        )[0]
+    def _by_sequence(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        spans = self._spans(1, 0, self.queries, 0)
+        return _flash(q, keys, values, spans, self.queries, self.slot_rows, True, scale)
+
+    def _by_key_head(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """A decode step in which each key head of each sequence is a sequence of its own.
+
+        Given several key heads, FlashAttention regroups q and its output in three copies.
+        """
+        (tokens, heads, width), (rows, key_heads, _) = q.shape, keys.shape
+        group = heads // key_heads
+        keys, values = (x.transpose(0, 1).view(-1, 1, width) for x in (keys, values))
+        if tokens * key_heads < _split_below(q.device):  # it splits keys only for packed queries
+            spans = self._spans(key_heads, rows, key_heads, 1)
+            packed = q.reshape(-1, group, width)
+            out = _flash(packed, keys, values, spans, 1, self.slot_rows, False, scale)
+            return out.reshape(q.shape)
+        # A group's heads are its queries. Any k and v between tokens ride along with the last.
+        step = q.stride(0) // width
+        queries = q.as_strided(((tokens - 1) * step + heads, 1, width), (width, width, 1))
+        spans, most = self._spans(key_heads, rows, step, group), group + step - heads
+        out = _flash(queries, keys, values, spans, most, self.slot_rows, False, scale)
+        return out.as_strided(q.shape, (step * width, width, 1))
+
+    def _spans(self, heads: int, head_rows: int, step: int, head_step: int) -> Spans:
+        """Queries lie `step` apart by sequence and `head_step` by head. Layers share the result."""
+        key = heads, head_rows, step, head_step
+        if key not in self._made:
+            count = partial(torch.arange, dtype=torch.int32, device=self.lengths.device)
+            sequences, head = len(self.lengths), count(heads)
+            queries = (count(sequences)[:, None] * step + head * head_step).flatten()
+            end = (sequences - 1) * step + (heads * head_step or step)
+            keys = (self.key_starts[:, None] + head * head_rows).flatten()
+            self._made[key] = Spans(
+                functional.pad(queries, (0, 1), value=end),
+                functional.pad(keys, (0, 1)),
+                self.lengths[:, None].expand(-1, heads).contiguous().flatten(),
+            )
+        return self._made[key]
 
     def _one_by_one(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        spans = zip(self.key_starts.tolist(), self.lengths.tolist(), strict=False)
+        spans = zip(self.key_starts.tolist(), self.lengths.tolist(), strict=True)
         outputs = []
         for chunk, (start, length) in zip(q.split(self.queries), spans, strict=True):
             k, v = (x[None, start : start + length].transpose(1, 2) for x in (keys, values))
             outputs.append(_attend_one(chunk, k, v, scale))
         return torch.cat(outputs)
+
+
+def _split_below(device: torch.device) -> float:
+    """FlashAttention shares each sequence's keys among programs if it has fewer sequences."""
+    return 1.6 * torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _flash(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    spans: Spans,
+    most_queries: int,
+    most_keys: int,
+    causal: bool,
+    scale: float,
+) -> Tensor:
+    """Lengths are read on the device, so one captured launch serves every step."""
+    dropout, debug = 0.0, False
+    return torch.ops.aten._flash_attention_forward(
+        *(q, keys, values, *spans[:2], most_queries, most_keys, dropout, causal, debug),
+        scale=scale,
+        seqused_k=spans.lengths,
+    )[0]
 
 
 def _attend_one(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

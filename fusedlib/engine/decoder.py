@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fusedlib.engine import unfused
 from fusedlib.engine.attention import Attention, LatentAttention
-from fusedlib.engine.cache import Batch, entry_shape
+from fusedlib.engine.cache import Batch, empty_cache
 from fusedlib.engine.feed_forward import Experts, Mlp
 from fusedlib.engine.switches import Switches
 from fusedlib.engine.weights import Norm, Weights
@@ -44,7 +44,7 @@ class Layer:
         self, module: Any, config: Any, weights: Weights, table: Tensor, rows: int
     ) -> None:
         attention = module.self_attn
-        cache = table.new_zeros(rows, *entry_shape(attention), dtype=weights.dtype)
+        cache = empty_cache(attention, rows, weights.dtype, table.device)
         kind = LatentAttention if hasattr(attention, "kv_b_proj") else Attention
         self.attention: Attention | LatentAttention = kind(attention, weights, table, cache)
         self.first_norm = weights.norm(module.input_layernorm)
@@ -66,6 +66,8 @@ class Layer:
             readers = {"first": self.attention.input.format, "second": self.mlp_format}
             why = "no FP8 linear layer reads the {} norm"
             return [None if format else why.format(which) for which, format in readers.items()]
+        if fusion in ("silu_mul_quant", "fp8_linear"):
+            return [None if self.attention.output.format else "its linear layers are not FP8"]
         return [self.attention.obstacle(fusion)]
 
     def __call__(
@@ -78,7 +80,7 @@ class Layer:
         h, normed, residual = _add_norm(
             x, residual, self.second_norm, self.mlp_format, routed, switches
         )
-        dense = [self.mlp(h)] if self.mlp else []
+        dense = [self.mlp(h, switches)] if self.mlp else []
         x = self.experts(normed, switches, *dense) if self.experts else dense[0]
         return self._scaled(x), residual
 

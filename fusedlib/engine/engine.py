@@ -15,9 +15,10 @@ from fusedlib.engine.cache import entry_shape, has_flash
 from fusedlib.engine.decoder import Decoder, check_supported
 from fusedlib.engine.linear import FORMATS
 from fusedlib.engine.runner import PREFILL_BUCKET
-from fusedlib.engine.switches import PUBLIC_OPS, Ops
+from fusedlib.engine.switches import Ops
 from fusedlib.engine.weights import Weights, available_bytes
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.model_records import FIRST_FIVE
 from fusedlib.reference.formats import round_up
 
 _SMALLER = "use fewer slots, a shorter context, or seeded weights with layers or tensor_parallel"
@@ -88,15 +89,18 @@ class Engine:
         if obstacle and on_gpu:
             self.notes.append(f"No CUDA graphs, so times are mostly the host's: {obstacle}.")
 
-    def arm(self, ops: Ops | None = None) -> Arm:
-        """The model with each fusion in `ops` done by its callable; with none, the off arm."""
-        return Arm(self, ops or {})
+    def arm(self, ops: Ops | None = None, *, best_peers: bool = False) -> Arm:
+        """The model with each fusion in `ops` done by its callable; with none, the off arm.
+
+        `best_peers` gives the rest to vLLM's kernels wherever they beat Inductor's.
+        """
+        return Arm(self, ops or {}, best_peers)
 
     @cached_property
     def fusions(self) -> list[str]:
-        """The fusions that can be on together in this model."""
+        """Those of the first five fusions that can be on together in this model."""
         layers = self.decoder.layers
-        names = [n for n in PUBLIC_OPS if any(None in layer.obstacles(n) for layer in layers)]
+        names = [n for n in FIRST_FIVE if any(None in layer.obstacles(n) for layer in layers)]
         return [name for name in names if name != "rope" or "qk_norm_rope" not in names]
 
     @cached_property

@@ -19,8 +19,8 @@ class Mlp:
         self.input = weights.linear(module.gate_proj, module.up_proj)
         self.output = weights.linear(module.down_proj)
 
-    def __call__(self, x: Tensor | Quantized) -> Tensor:
-        return self.output(unfused.silu_mul(self.input(x), format=self.output.format))
+    def __call__(self, x: Tensor | Quantized, switches: Switches) -> Tensor:
+        return switches.linear(self.output, switches.gate(self.input, x, self.output.format))
 
 
 class Experts:

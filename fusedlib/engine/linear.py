@@ -1,6 +1,5 @@
 """Linear layers, unquantised or with FP8 weights and activations."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.engine import unfused
-from fusedlib.errors import Unavailable
-from fusedlib.peers import vllm
+from fusedlib.peers import gemm
+from fusedlib.peers.calls import Matmul
+from fusedlib.peers.gemm import EMULATED
 from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.linear import BLOCK
 from fusedlib.reference.quant import dynamic_scale, quantize
 
-CUTLASS, SCALED_MM, EMULATED = "vLLM's CUTLASS GEMM", "torch._scaled_mm", "float32 emulation"
-BLOCK = 128
 FORMATS = {
     "fp8_per_token": Format("fp8_per_token"),
     "fp8_per_group": Format("fp8_per_group", BLOCK, scale_layout="column"),
@@ -49,18 +48,7 @@ def quantize_weight(weight: Tensor, format: Format) -> Fp8Weight:
 
 def fp8_gemm(device: torch.device, format: Format, rows: int, columns: int) -> str:
     """The fastest GEMM for a weight of this shape on this device."""
-    if device.type != "cuda" or torch.version.hip:
-        return EMULATED
-    capability = torch.cuda.get_device_capability(device)
-    supported = capability == (9, 0) if format.group else capability >= (8, 9)
-    # cuBLAS wants each row of block scales to start on 16 bytes, and torch allows no padding.
-    if not supported or rows % 16 or columns % (4 * format.group or 16):
-        return EMULATED
-    if not format.group:
-        with suppress(Unavailable):
-            vllm.load()
-            return CUTLASS
-    return SCALED_MM
+    return gemm.fastest(device, bool(format.group), rows, columns, torch.bfloat16)
 
 
 class Linear:
@@ -90,31 +78,25 @@ class Fp8Linear(Linear):
         self, weight: Fp8Weight, bias: Tensor | None, format: Format, dtype: torch.dtype
     ) -> None:
         self.format, self.dtype = format, dtype
-        self.gemm = fp8_gemm(weight.codes.device, format, *weight.codes.shape)
+        self.stored = Fp8Weight(weight.codes, weight.scales.contiguous())
+        self.gemm = gemm.fastest(
+            weight.codes.device, bool(format.group), *weight.codes.shape, dtype
+        )
         if self.gemm == EMULATED:
             widened: Any = weight.dequantize(bool(format.group))
             # oneDNN's float32 GEMM is twice as fast as the default one on AMD's CPUs.
             one_dnn = widened.is_cpu and torch.backends.mkldnn.is_available()
             super().__init__(widened.to_mkldnn() if one_dnn else widened, bias)
-            return
-        super().__init__(weight.codes.t(), bias)
-        self.scales = weight.scales.contiguous().t()
+        else:
+            super().__init__(weight.codes, bias)
 
     def __call__(self, x: Tensor | Quantized) -> Tensor:
         if isinstance(x, Tensor):
             x = unfused.quant(x, format=self.format)
-        if self.gemm == EMULATED:
-            values: Any = x.dequantize()
-            values = values.to_mkldnn() if self.weight.is_mkldnn else values
-            return self._biased(functional.linear(values, self.weight).to_dense())
-        operands = (x.values, self.weight, x.scales, self.scales)
-        if self.gemm == CUTLASS:
-            y = x.values.new_empty(len(x.values), self.weight.shape[1], dtype=self.dtype)
-            torch.ops._C.cutlass_scaled_mm(y, *operands, self.bias)
-            return y
-        if self.format.group:  # the blockwise GEMM takes no bias
-            return self._biased(torch._scaled_mm(*operands, out_dtype=self.dtype))
-        return torch._scaled_mm(*operands, bias=self.bias, out_dtype=self.dtype)
-
-    def _biased(self, y: Tensor) -> Tensor:
+        if self.gemm != EMULATED:
+            call = Matmul(x.values, x.scales, *self.stored, self.bias, self.dtype)
+            return gemm.GEMMS[self.gemm](call.packed())
+        values: Any = x.dequantize()
+        values = values.to_mkldnn() if self.weight.is_mkldnn else values
+        y = functional.linear(values, self.weight).to_dense()
         return (y if self.bias is None else y + self.bias).to(self.dtype)

@@ -1,5 +1,6 @@
 """Runs single steps: by replaying one CUDA graph per bucket where it can, and else eagerly."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,8 +29,14 @@ class Graph(Generic[T]):
         before = launches.copy()
         self._call = call  # it owns the tensors that the graph reads
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool):  # type: ignore[arg-type]
-            self._output = call()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing a dead arm's graphs would spoil this capture
+        try:
+            with torch.cuda.graph(self._graph, pool):  # type: ignore[arg-type]
+                self._output = call()
+        finally:
+            if collecting:
+                gc.enable()
         self._launches, self._held = launches, launches - before
         launches.subtract(self._held)
 
@@ -87,6 +94,10 @@ class Runner:
     def decode_graph(self, batch: int) -> Graph[Tensor]:
         """The graph that ran the last `decode` of this many sequences, with its inputs in place."""
         return self._graphs[2, self._bucket(batch)][1]
+
+    def prefill_graph(self, tokens: int) -> Graph[Tensor]:
+        """Likewise for the last `prefill` of this many tokens."""
+        return self._graphs[4, round_up(tokens, PREFILL_BUCKET)][1]
 
     def warm_up(self, chunk: int) -> None:
         """Capture every bucket. Inductor tunes for the first size it meets: a full batch."""

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -11,8 +12,14 @@ from torch import Tensor
 from fusedlib import ops as public
 from fusedlib import reference
 from fusedlib.engine import unfused
+from fusedlib.engine.cache import Batch
+from fusedlib.engine.linear import Fp8Linear, Linear
 from fusedlib.engine.weights import Norm
-from fusedlib.errors import InputError
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER
+from fusedlib.ops.linear import KERNEL_TOKENS
+from fusedlib.peers import vllm
+from fusedlib.peers.calls import RopeCache
 from fusedlib.reference.formats import Format, Quantized
 
 Ops = Mapping[str, Callable[..., Any]]
@@ -26,7 +33,12 @@ PUBLIC_OPS = {
     "grouped_topk": "grouped_topk",
     "qk_norm_rope": "qk_norm_rope_",
     "mla_norm_quant": "mla_norm_quant",
+    "rope_cache": "rope_cache_",
+    "silu_mul_quant": "silu_mul_quant",
+    "fp8_linear": "fp8_linear",
 }
+_VLLM_FUSED_TOKENS = 64
+"""On an H100, vLLM's one kernel for all three beats its two up to about this many tokens."""
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -36,8 +48,12 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def fused_ops(fusions: str | Iterable[str], backend: str = "auto") -> Ops:
-    """fusedlib's own op for each fusion, in its in-place form where it has one."""
-    names = [fusions] if isinstance(fusions, str) else list(fusions)
+    """fusedlib's own op for each fusion, in its in-place form where it has one.
+
+    "decode_layer" stands for the four fusions that together do all of a layer but its attention.
+    """
+    given = [fusions] if isinstance(fusions, str) else fusions
+    names = [name for word in given for name in (CHAIN if word == DECODE_LAYER else [word])]
     check_names(names)
     return {name: partial(getattr(public, PUBLIC_OPS[name]), backend=backend) for name in names}
 
@@ -73,10 +89,13 @@ def _site(*fusions: str) -> Callable[[Method], Method]:
 
 
 class Switches:
-    """Sends each site to its fused op if `ops` has one, and else down the unfused path."""
+    """Sends each site to its fused op if `ops` has one, and else down the unfused path.
 
-    def __init__(self, ops: Ops, traced: Iterable[str] = ()) -> None:
-        self.ops = dict(ops)
+    With `with_vllm`, that path takes vLLM's kernels for the QK-norm, RoPE and the cache write.
+    """
+
+    def __init__(self, ops: Ops, traced: Iterable[str] = (), with_vllm: bool = False) -> None:
+        self.ops, self.with_vllm = dict(ops), with_vllm
         self.launches: Counter[str] = Counter()
         self.traced = set(traced)
         self.trace: list[Callable[[], Any]] = []
@@ -90,6 +109,61 @@ class Switches:
         if "rms_norm_quant" in self.ops:
             return self._fused("rms_norm_quant", x, norm.weight, residual=residual, **options)
         return unfused.add_norm_quant(x, residual, weight=norm.weight, **options)
+
+    def linear(self, layer: Linear, x: Tensor | Quantized) -> Tensor:
+        if not isinstance(layer, Fp8Linear):
+            return layer(x)
+        codes = x if isinstance(x, Quantized) else self._quantize(x, layer.format, False)
+        return self._multiply(layer, codes, False)
+
+    def gate(self, layer: Linear, x: Tensor | Quantized, format: Format | None) -> Any:
+        """SwiGLU's first half. If the second takes a `format`, the result is in it."""
+        if not format:
+            return unfused.silu_mul(self.linear(layer, x))
+        if isinstance(x, Quantized) and self._streams(x):
+            return self._quantize(self._multiply(layer, x, True), format, False)
+        return self._quantize(self.linear(layer, x), format, True)
+
+    def _streams(self, x: Quantized) -> bool:
+        return "fp8_linear" in self.ops and len(x.values) <= KERNEL_TOKENS
+
+    @_site("fp8_linear")
+    def _multiply(self, layer: Fp8Linear, x: Quantized, gated: bool) -> Tensor:
+        if not self._streams(x):
+            return layer(x)
+        options = {"bias": layer.bias, "out_dtype": layer.dtype, "gated": gated}
+        return self._fused("fp8_linear", x.values, x.scales, *layer.stored, **options)
+
+    @_site("silu_mul_quant", "fp8_linear")  # the linear's epilogue takes SiLU-mul from here
+    def _quantize(self, x: Tensor, format: Format, gated: bool) -> Quantized:
+        if "silu_mul_quant" in self.ops:
+            return self._fused("silu_mul_quant", x.flatten(1), gated=gated, **_keywords(format))
+        return (unfused.silu_mul if gated else unfused.quant)(x, format=format)
+
+    @_site("rope_cache")
+    def rotate_and_cache(
+        self, batch: Batch, qkv: Tensor, table: Tensor, norm: Norm | None, cache: Tensor
+    ) -> Tensor:
+        """As `rotate`, but k goes into the cache with v, and only q is returned."""
+        kv_heads = cache.shape[1]
+        q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        tensors = (batch.positions, q, k, v, table, *cache[:, None].chunk(2, -1), batch.rows)
+        options: dict[str, Any] = {"style": "neox"}
+        if norm:
+            options |= {"q_weight": norm.weight[0], "k_weight": norm.weight[-1], "eps": norm.eps}
+        if "rope_cache" in self.ops:
+            return self._fused("rope_cache", *tensors, **options)[0]
+        call = RopeCache(*tensors, **options)
+        if self.with_vllm and norm:
+            few = len(q) <= _VLLM_FUSED_TOKENS
+            with suppress(Unavailable):  # a head size that vLLM lacks
+                return (vllm.fused_rope_cache if few else vllm.unfused_rope_cache)(call)()[0]
+        q, call.k = self.rotate(batch.positions, qkv, table, q.shape[1], norm)
+        if self.with_vllm:  # with no norm, Inductor's RoPE is faster than vLLM's
+            vllm.write_cache(call)()
+        else:
+            batch.write(cache, call.k, v)
+        return q
 
     @_site("rope", "qk_norm_rope")
     def rotate(
@@ -152,7 +226,8 @@ def _is_reference(op: Callable[..., Any]) -> bool:
     op = inspect.unwrap(op)
     if isinstance(op, partial):
         return _is_reference(op.func)
-    return any(op is getattr(reference, name) for name in PUBLIC_OPS)
+    names = {*PUBLIC_OPS.values(), "rope", "qk_norm_rope"}
+    return any(op is getattr(reference, name) for name in names)
 
 
 def _keywords(format: Format) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib import reference
+from fusedlib.peers import inductor as forms
 from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.quant import quantize
 from fusedlib.reference.rotary import rotate
@@ -84,16 +85,7 @@ def rope(positions: Tensor, heads: Tensor, *, table: Tensor) -> Tensor:
     return rotate(positions, heads.float(), table, "neox").to(heads.dtype)
 
 
-@compiled
-def norm_rope(
-    positions: Tensor, heads: Tensor, *, table: Tensor, weight: Tensor, eps: float
-) -> Tensor:
-    """As `rope`, after a norm whose weight has a row for each head."""
-    x = heads.float()
-    inverse_rms = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    channels = torch.arange(x.shape[-1], device=x.device)
-    turned = _turn(lambda i: x[..., i] * weight[:, i] * inverse_rms, channels, positions, table)
-    return turned.to(heads.dtype)
+norm_rope = compiled(forms.norm_rope)
 
 
 @compiled
@@ -104,34 +96,8 @@ def rope_tail(
     first = q.shape[-1] - k.shape[-1]
     x = torch.cat([q, functional.pad(k, (first, 0))], 1).float()
     channels = torch.arange(x.shape[-1], device=x.device)
-    turned = _turn(lambda i: x[..., i], channels, positions, table, style, first).to(q.dtype)
+    turned = forms.turn(lambda i: x[..., i], channels, positions, table, style, first).to(q.dtype)
     return turned[:, :-1], turned[:, -1:, first:]
-
-
-def _turn(
-    read: Callable[[Tensor], Tensor],
-    channels: Tensor,
-    positions: Tensor,
-    table: Tensor,
-    style: str = "neox",
-    first: int = 0,
-) -> Tensor:
-    """RoPE from channel `first` on, with each channel reading its own partner.
-
-    Inductor makes one kernel of this. It makes three or more of the reference, which splits a
-    head and joins it again, and that would flatter the fused kernels.
-    """
-    width, half = table.shape[1], table.shape[1] // 2
-    lanes = (channels + (-first % width)) % width
-    if style == "neox":
-        pairs, leads, partners = lanes % half, lanes < half, (lanes + half) % width
-    else:
-        pairs, leads, partners = lanes // 2, lanes % 2 == 0, lanes + 1 - lanes % 2 * 2
-    own, other, rows = read(channels), read(partners + first), positions[:, None, None]
-    turned = (
-        own * table[rows, pairs] + torch.where(leads, -other, other) * table[rows, pairs + half]
-    )
-    return torch.where((channels >= first) & (channels < first + width), turned, own)
 
 
 @compiled

@@ -49,8 +49,10 @@ class Weights:
         device, dtype = self.generator.device, dtype or self.dtype
         if not source.is_meta:
             return source.detach().to(device, dtype)
-        empty = torch.empty(source.shape, device=device, dtype=dtype)
-        return empty.normal_(mean, std or 0.5 / source.shape[-1] ** 0.5, generator=self.generator)
+        # They are drawn in bfloat16, so that a seed means one model in every dtype.
+        drawn = torch.empty(source.shape, device=device, dtype=torch.bfloat16)
+        drawn.normal_(mean, std or 0.5 / source.shape[-1] ** 0.5, generator=self.generator)
+        return drawn.to(dtype)
 
     def norm(self, module: Any) -> Norm:
         return Norm(self.tensor(module.weight, mean=1.0, std=0.1), module.variance_epsilon)
@@ -93,7 +95,7 @@ class Weights:
         for module in model.model.layers.modules():
             if self.format and isinstance(module, nn.Linear):
                 gemm = fp8_gemm(self.generator.device, self.format, *module.weight.shape)
-                total += ((4 if gemm == EMULATED else 1) - size) * module.weight.numel()
+                total += ((5 if gemm == EMULATED else 1) - size) * module.weight.numel()
         return total
 
 

@@ -5,6 +5,13 @@ from dataclasses import dataclass, field
 
 from fusedlib.evidence.kernel_records import check_samples
 
+FIRST_FIVE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
+"""The fusions of the pull requests, which the study "all" switches on."""
+DECODE_LAYER = "decode_layer"
+CHAIN = ("rms_norm_quant", "rope_cache", "silu_mul_quant", "fp8_linear")
+"""The fusions that the study DECODE_LAYER switches on, in the order of its waterfall."""
+MODEL_STUDIES = ("all", DECODE_LAYER)
+
 MAX_KL = 1000.0
 """Also stands for NaN and infinite logits, which a run file cannot hold."""
 
@@ -30,7 +37,10 @@ class Subject:
 
 @dataclass(frozen=True)
 class Step:
-    """Graph replays of one decode step. Arms "off", "off_again" and "on" are interleaved."""
+    """Graph replays of one decode step. Arms "off", "off_again" and "on" are interleaved.
+
+    A waterfall's further arms are named "+fusion", each with the fusions before it on too.
+    """
 
     subject: Subject
     batch: int
@@ -40,12 +50,16 @@ class Step:
     """Time that the off arm spends per step in the ops that the fusion replaces."""
     fused_us: float | None = None
     """Time that the on arm spends per step in their replacement."""
+    floor_us: dict[str, float] = field(default_factory=dict)
+    """The parts of the fastest step that the memory allows: weights, attention and head."""
+    prefill: bool = False
+    """The step is not a decode step, but one chunk of `context` prompt tokens."""
 
     def __post_init__(self) -> None:
         _check_arms(self.us)
         check_samples(self.us)
         sites = [us for us in (self.unfused_us, self.fused_us) if us is not None]
-        if min([self.batch, self.context, *sites]) <= 0:
+        if min([self.batch, self.context, *sites, *self.floor_us.values()]) <= 0:
             raise ValueError("a step's batch, context and times must be above 0")
 
 
@@ -94,6 +108,8 @@ class Logits:
     on: Divergence
     control: Divergence
     control_change: str
+    baseline: str = "the off arm"
+    """What both are compared with, if it is something else."""
 
     def __post_init__(self) -> None:
         if not len(self.on.mean_kl) == len(self.control.mean_kl) <= self.tokens:

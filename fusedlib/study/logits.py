@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fusedlib.engine import Engine, Ops, fused_ops
+from fusedlib.engine import Arm, Engine, Ops, fused_ops
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import MAX_KL, Divergence, Logits
+from fusedlib.evidence.model_records import MAX_KL, Divergence, Logits, Subject
+from fusedlib.ops.arguments import FLOATS
 from fusedlib.study.gsm8k import PROBLEMS, read_problems
 
 CONTROL = "the reference, on inputs moved by at most one bfloat16 rounding"
@@ -23,24 +24,44 @@ def measure_logits(engine: Engine, ops: Ops, *, prompts: int, tokens: int | None
     With `tokens`, only that many of each answer's tokens go through the fusion and are compared,
     which keeps an interpreted kernel affordable.
     """
+    references = fused_ops(list(ops), backend="reference")
+    off, on = engine.arm(), engine.arm(ops)
+    control = engine.arm({name: _rounded_otherwise(op) for name, op in references.items()})
+    return Logits(*_compare(off.logits, on, control, prompts, tokens), CONTROL)
+
+
+def measure_against_float32(
+    exact: Engine, on: Arm, peers: Arm, *, prompts: int, tokens: int
+) -> Logits:
+    """How far the on arm and the peers each lie from `exact`, the same model in float32."""
+    # Compiling would take longer than these few calls do.
+    baseline = torch.compiler.set_stance("force_eager")(exact.arm().logits)
+    found = _compare(baseline, on, peers, prompts, tokens)
+    return Logits(*found, "the best mix of peers", "the unquantised model in float32")
+
+
+def _compare(
+    baseline_logits: Callable[[list[int], int], Tensor],
+    on: Arm,
+    control: Arm,
+    prompts: int,
+    tokens: int | None,
+) -> tuple[Subject, int, Divergence, Divergence]:
     if not 1 <= prompts <= PROBLEMS:
         raise InputError(f"prompts must be from 1 to {PROBLEMS}, not {prompts}")
     if tokens is not None and tokens < 1:
         raise InputError(f"tokens must be at least 1, not {tokens}")
-    references = fused_ops(list(ops), backend="reference")
-    off, on = engine.arm(), engine.arm(ops)
-    control = engine.arm({name: _rounded_otherwise(op) for name, op in references.items()})
-    moved, harmless, compared = [], [], 0
+    engine, moved, harmless, compared = on.engine, [], [], 0
     problems = read_problems("test")[:prompts]
     for problem in tqdm(problems, desc="logits", unit="prompt", leave=False, disable=None):
         ids, start = _teacher_forced(engine, problem, tokens)
-        baseline = off.logits(ids, start)
+        baseline = baseline_logits(ids, start)
         if not baseline.isfinite().all():
             raise Unavailable(f"{engine.name} gives NaN or infinite logits even with no fusion")
         moved.append(divergence(baseline, on.logits(ids, start)))
         harmless.append(divergence(baseline, control.logits(ids, start)))
         compared += len(baseline)
-    return Logits(on.subject(), compared, _by_prompt(moved), _by_prompt(harmless), CONTROL)
+    return on.subject(), compared, _by_prompt(moved), _by_prompt(harmless)
 
 
 def divergence(off: Tensor, on: Tensor) -> tuple[float, float, float]:
@@ -77,7 +98,7 @@ def _rounded_otherwise(op: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def control(*args: Any, **options: Any) -> Any:
-        first = next(i for i, arg in enumerate(args) if arg.is_floating_point())
+        first = next(i for i, arg in enumerate(args) if arg.dtype in FLOATS)
         x = args[first].float()
         # Like rounding itself, the noise is a fixed function of the value that looks random.
         nudged = (x * (1 + _ROUNDING * torch.sin(1e4 * x))).to(args[first].dtype)

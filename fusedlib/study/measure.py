@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.model_records import MODEL_STUDIES
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import FUSIONS, Fusion, find_fusion
 from fusedlib.kernels import interpret_without_gpu
@@ -26,7 +27,7 @@ def measure(
     command: str | None = None,
     **options: Any,
 ) -> Run:
-    """Measure a fusion, or with "all" a model with every fusion that applies to it.
+    """Measure a fusion, or a model with several on: "all" of the first five, or "decode_layer".
 
     kernel: a user's callable, or "module:function", to study in place of the fusion's own op.
     parts: of PARTS. One that cannot run on this machine is listed in `Run.skipped`, with why.
@@ -39,9 +40,9 @@ def measure(
         check_choice("parts", part, PARTS)
     if out is not None and Path(out).exists():
         raise InputError(f"out: {out} exists, and a run file is never overwritten")
-    found = None if fusion == "all" else find_fusion(fusion)
+    found = None if fusion in MODEL_STUDIES else find_fusion(fusion)
     if found is None and kernel is not None:
-        raise InputError('kernel: name the one fusion that it computes, not "all"')
+        raise InputError(f'kernel: name the one fusion that it computes, not "{fusion}"')
     options = {name: value for name, value in options.items() if value is not None}
     label = repr(fusion) if isinstance(fusion, str) else "FUSION"
     command = command or _as_typed(label, kernel, {"parts": parts, **options})
@@ -52,7 +53,7 @@ def measure(
             stack.callback(yours.worker.stop)
             study: Study = yours
         else:
-            study = Study(found, options, command)
+            study = Study(found, options, command, str(fusion))
         for part in parts:
             try:
                 study.take(part)

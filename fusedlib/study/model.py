@@ -1,6 +1,5 @@
 """A whole model with a fusion off and on: one decode step, logits, GSM8K and serving."""
 
-import gc
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +14,13 @@ from fusedlib.engine import Arm, Engine, Ops, fused_ops
 from fusedlib.engine.arm import check_positive
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.metrics import Reply
-from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.model_records import DECODE_LAYER, Logits, Overhead, Scores, Serving, Step
 from fusedlib.evidence.workload import Request, Workload, choose_workload
+from fusedlib.ops.linear import KERNEL_TOKENS
 from fusedlib.study import gsm8k
 from fusedlib.study.logits import encode, measure_logits
 from fusedlib.study.serving import Runs, Serve, serving_rounds
-from fusedlib.study.step import measure_overhead, measure_step
+from fusedlib.study.step import StepTimer, measure_overhead, off_and_on
 
 PARTS = ("step", "logits", "gsm8k", "serving", "overhead")
 
@@ -39,8 +39,15 @@ _TINY: dict[str, dict[str, Any]] = {
     },
 }
 """Seeded stand-ins with the real head and latent widths, for ops that no small model has."""
-_QUANTISING = {"rms_norm_quant", "mla_norm_quant", "all"}
-_STEP_CONTEXT = 1024
+_QUANTISING = {
+    "rms_norm_quant",
+    "mla_norm_quant",
+    "silu_mul_quant",
+    "fp8_linear",
+    "all",
+    DECODE_LAYER,
+}
+STEP_CONTEXT = 1024
 
 
 @dataclass(frozen=True)
@@ -97,8 +104,11 @@ class ModelStudy:
             raise InputError(f"part: {part!r} is not one of {', '.join(PARTS)}")
         return getattr(self, f"_{part}")()
 
-    def warm_up(self) -> None:
-        """Load the speed model, compile and capture, so that the timed parts start at once."""
+    def warm_up(self, part: str = "serving") -> None:
+        """Load the speed model, compile and capture, so that a timed part starts at once."""
+        if part == "step":
+            _ = self._step_timers
+            return
         for arm in self._speed_arms.values():
             arm.warm_up()
 
@@ -107,11 +117,8 @@ class ModelStudy:
         # FP8 linears amplify any rounding into noise that hides small faults, so a fusion that
         # does not feed them is compared without them.
         plain = options.quant == "auto" and self.fusion not in _QUANTISING
-        name = options.accuracy_model
         return Engine(
-            AutoConfig.for_model(**_TINY[name], **_SMALL, name_or_path=name)
-            if name in _TINY
-            else name,
+            named_model(options.accuracy_model),
             quant=None if plain else options.quant,
             dtype=options.dtype,
             slots=slots,
@@ -131,7 +138,7 @@ class ModelStudy:
             quant=options.quant,
             dtype=options.dtype,
             slots=min(options.slots, workload.prompts, workload.max_concurrency or options.slots),
-            context=max(longest, _STEP_CONTEXT + options.slots + 64),  # room for the overhead part
+            context=max(longest, STEP_CONTEXT + options.slots + 64),  # room for the overhead part
             layers=layers if options.layers is None else options.layers,
             tensor_parallel=ranks if options.tensor_parallel is None else options.tensor_parallel,
             seed=options.seed,
@@ -140,22 +147,26 @@ class ModelStudy:
     @cached_property
     def _speed_arms(self) -> dict[str, Arm]:
         engine = self.speed_engine
-        on = engine.arm(self._on(engine, "auto"))
-        return {"off": engine.arm(), "on": on, "off_again": engine.arm()}
+        return off_and_on(engine, self._on(engine, "auto"))
+
+    @cached_property
+    def _step_timers(self) -> list[StepTimer]:
+        batches = sorted({1, self.speed_engine.slots})
+        return [StepTimer(self._speed_arms, batch, STEP_CONTEXT) for batch in batches]
 
     def _on(self, engine: Engine, backend: str) -> Ops:
         names = engine.fusions if self.fusion == "all" else [self.fusion]
         return self.ops or fused_ops(names, backend=self.options.backend or backend)
 
     def _step(self) -> Iterator[Step]:
-        engine = self.speed_engine
-        for batch in sorted({1, engine.slots}):
-            yield measure_step(engine, self._on(engine, "auto"), batch=batch, context=_STEP_CONTEXT)
-            gc.collect()  # freeing that step's graphs during a later capture would break it
+        for timer in self._step_timers:
+            yield timer.measure(rounds=30)
 
     def _logits(self) -> Iterator[Logits]:
         engine, options = self._accuracy_engine(slots=1), self.options
         prompts, tokens = (4, 9) if engine.device.type == "cpu" else (64, None)
+        if self.fusion == "fp8_linear":  # more tokens at once would go to a library
+            tokens = tokens or KERNEL_TOKENS
         yield measure_logits(
             engine,
             self._on(engine, "triton"),
@@ -188,8 +199,15 @@ class ModelStudy:
 
     def _overhead(self) -> Iterator[Overhead]:
         yield measure_overhead(
-            self.speed_engine, batch=self.speed_engine.slots, context=_STEP_CONTEXT
+            self.speed_engine, batch=self.speed_engine.slots, context=STEP_CONTEXT
         )
+
+
+def named_model(name: str) -> Any:
+    """What `Engine` takes for this name."""
+    return (
+        AutoConfig.for_model(**_TINY[name], **_SMALL, name_or_path=name) if name in _TINY else name
+    )
 
 
 def measure_serving(

@@ -11,7 +11,7 @@ from fusedlib import peers
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import OURS, Bench, Check
-from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.model_records import DECODE_LAYER, Logits, Overhead, Scores, Serving, Step
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import Case, Fusion
 from fusedlib.ops import BACKENDS
@@ -81,7 +81,10 @@ class Study:
     ops: Mapping[str, Kernel] | None = None
     """What a model's on arm calls; by default fusedlib's own ops."""
 
-    def __init__(self, fusion: Fusion | None, given: dict[str, Any], command: str) -> None:
+    def __init__(
+        self, fusion: Fusion | None, given: dict[str, Any], command: str, name: str = "all"
+    ) -> None:
+        """With no fusion it is a study of whole models only, which `name` names."""
         own = {field.name for field in fields(Options)}
         self._fusion = fusion
         self.options = Options(**{name: given[name] for name in given.keys() & own})
@@ -89,7 +92,7 @@ class Study:
         if fusion:
             fusion.select(self.options.cases, self.options.quant, variants=True)
         self._model_options = {name: given[name] for name in given.keys() - own}
-        name = fusion.name if fusion else "all"
+        name = fusion.name if fusion else name
         self.run = Run(name, environment(command, self.options.seed), {})
         if self._model_options:
             _ = self.model
@@ -102,7 +105,8 @@ class Study:
 
     @cached_property
     def model(self) -> "ModelStudy":
-        from fusedlib.study.model import ModelOptions, ModelStudy  # transformers is slow to import
+        from fusedlib.study.layer import LayerStudy  # transformers is slow to import
+        from fusedlib.study.model import ModelOptions, ModelStudy
 
         options, given = self.options, self._model_options
         if unknown := given.keys() - {field.name for field in fields(ModelOptions)}:
@@ -114,7 +118,8 @@ class Study:
         if options.quant in ("fp8_per_token", "fp8_per_group"):
             chosen["quant"] = options.quant
         chosen = {name: value for name, value in chosen.items() if value is not None} | given
-        return ModelStudy(self.run.fusion, ModelOptions(seed=options.seed, **chosen), self.ops)
+        kind = LayerStudy if self.run.fusion == DECODE_LAYER else ModelStudy
+        return kind(self.run.fusion, ModelOptions(seed=options.seed, **chosen), self.ops)
 
     def take(self, part: str) -> None:
         if part == "check":
@@ -150,6 +155,8 @@ class Study:
 
     def _checked_sizes(self) -> tuple[list[Case], Sequence[int]]:
         cases = self.fusion.select(self.options.cases, self.options.quant, variants=True)
+        if self.fusion.large and not self.options.cases and default_device().type == "cpu":
+            cases = [case for case in cases if case in self.fusion.variants]
         return cases, self.options.tokens or _CHECK_TOKENS[default_device().type]
 
     def _bench(self) -> Bench:
@@ -167,7 +174,8 @@ class Study:
         options = self.options
         point = partial(Point, self.fusion, kernels, dtype=self.dtype, seed=options.seed)
         cases = self.fusion.select(options.cases, options.quant)
-        return [point(case, tokens) for case in cases for tokens in options.tokens or TOKENS]
+        counts = options.tokens or self.fusion.tokens or TOKENS
+        return [point(case, tokens) for case in cases for tokens in counts]
 
     def _copy_bandwidth(self) -> float:
         with gpu_turn(timed=True):
@@ -176,7 +184,7 @@ class Study:
     def _records(self, part: str) -> Iterator["Record"]:
         if part in _TIMED:
             with gpu_turn(timed=False):
-                self.model.warm_up()
+                self.model.warm_up(part)
         with gpu_turn(timed=part in _TIMED):
             yield from self.model.run(part)
 

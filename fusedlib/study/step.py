@@ -15,7 +15,7 @@ from fusedlib.engine.cache import Batch
 from fusedlib.engine.runner import Graph
 from fusedlib.engine.switches import Switches
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import Overhead, Step
+from fusedlib.evidence.model_records import FIRST_FIVE, Overhead, Step
 from fusedlib.reference.formats import round_up
 
 QUEUES = (50, 500)
@@ -33,20 +33,55 @@ def measure_step(
 ) -> Step:
     """Replay the decode graphs of the off arm, a second off arm and the on arm, interleaved."""
     _check(engine, batch, context)
-    check_positive(rounds=rounds)
+    return StepTimer(off_and_on(engine, ops), batch, context).measure(rounds)
+
+
+def off_and_on(engine: Engine, ops: Ops) -> dict[str, Arm]:
+    """Fusions beyond the first five are compared with the best mix of peers."""
     if not ops:
         raise InputError("ops: name at least one fusion to switch on")
-    arms = {"off": engine.arm(), "off_again": engine.arm(), "on": engine.arm(ops)}
-    for arm in arms.values():  # Inductor tunes for the first size it meets, as when serving
-        _decode_graph(arm, engine.slots, context, seed=0)
-    for layer in engine.decoder.layers:
-        layer.attention.cache.normal_()
-    steps = {name: partial(_decode_graph, arm, batch, context) for name, arm in arms.items()}
-    us = _interleave(steps, rounds)
+    arm = partial(engine.arm, best_peers=not ops.keys() <= set(FIRST_FIVE))
+    return {"off": arm(), "on": arm(ops), "off_again": arm()}
 
-    alone = {name: _sites_alone(arms[name], ops, batch, context) for name in ("off", "on")}
-    sites = {name: median(samples) for name, samples in _interleave(alone, rounds).items()}
-    return Step(arms["on"].subject(), batch, context, us, sites["off"], sites["on"])
+
+class StepTimer:
+    """One step of one engine's arms, captured and ready to time.
+
+    With `prefill` the step is a chunk of `context` tokens. `sites` adds the time of only the work
+    that the on arm's fusions replace.
+    """
+
+    def __init__(
+        self,
+        arms: Mapping[str, Arm],
+        batch: int,
+        context: int,
+        prefill: bool = False,
+        sites: bool = True,
+    ) -> None:
+        self.on, self.batch, self.context, self.prefill = arms["on"], batch, context, prefill
+        engine = self.on.engine
+        _check(engine, batch, context)
+        for name in ("off", "on"):  # Inductor tunes for the first size it meets, as when serving
+            _decode_graph(arms[name], engine.slots, context)
+        self._steps = {
+            name: _prefill_graph(arm, context) if prefill else _decode_graph(arm, batch, context)
+            for name, arm in arms.items()
+        }
+        self._sites = {
+            name: _sites_alone(arms[name], self.on.switches.ops, batch, context)
+            for name in (("off", "on") if sites else ())
+        }
+
+    def measure(self, rounds: int) -> Step:
+        check_positive(rounds=rounds)
+        for layer in self.on.engine.decoder.layers:
+            layer.attention.cache.normal_()
+        us = interleave(self._steps, rounds)
+        sites = map(median, interleave(self._sites, rounds).values()) if self._sites else ()
+        unfused, fused = list(sites) or (None, None)
+        subject = self.on.subject()
+        return Step(subject, self.batch, self.context, us, unfused, fused, prefill=self.prefill)
 
 
 def measure_overhead(engine: Engine, *, batch: int = 32, context: int = 1024) -> Overhead:
@@ -62,7 +97,7 @@ def measure_overhead(engine: Engine, *, batch: int = 32, context: int = 1024) ->
     times = [moment for moment in replies[0].times if moment >= whole_from]
 
     middle = prompt + output // 2
-    replay = _interleave({"off": partial(_decode_graph, arm, batch, middle)}, _STEPS)["off"]
+    replay = interleave({"off": _decode_graph(arm, batch, middle)}, _STEPS)["off"]
     host = {str(queued): host_time_per_step(arm, queued) for queued in QUEUES}
     return Overhead(arm.subject(), batch, middle, (np.diff(times) * 1e6).tolist(), replay, host)
 
@@ -91,29 +126,62 @@ def _check(engine: Engine, batch: int, context: int) -> None:
         raise Unavailable(f"a decode step is timed by CUDA-graph replay. {cause}")
 
 
-def _decode_graph(arm: Arm, batch: int, context: int, seed: int) -> Graph:
+def decode_batch(engine: Engine, batch: int, context: int) -> Batch:
+    slots = torch.arange(round_up(batch, engine.row_multiple), device=engine.device) % batch
+    return Batch(slots * 0 + context - 1, slots, engine.decoder.slot_rows, decode=True)
+
+
+def alone(call: Callable[[], object]) -> Prepare:
+    graph = Graph(call, Counter())
+    return lambda _: graph
+
+
+def _decode_graph(arm: Arm, batch: int, context: int) -> Prepare:
     """Each round draws new tokens, the same for every arm.
 
     Rounding sends a few tokens to other experts in each arm. On fixed tokens that would be a bias.
     """
-    runner = arm.runner
-    runner.decode(list(range(batch)), [context - 1] * batch)
-    generator = torch.Generator(runner.device).manual_seed(seed)
-    runner.latest.random_(arm.engine.vocab_size, generator=generator)
-    return runner.decode_graph(batch)
+    runner, generator = arm.runner, torch.Generator(arm.runner.device)
+
+    def prepare(number: int) -> Graph:
+        runner.latest.random_(arm.engine.vocab_size, generator=generator.manual_seed(number))
+        return runner.decode_graph(batch)
+
+    return _loaded(partial(runner.decode, list(range(batch)), [context - 1] * batch), prepare)
+
+
+def _prefill_graph(arm: Arm, tokens: int) -> Prepare:
+    prompt = np.random.default_rng(0).integers(arm.engine.vocab_size, size=tokens).tolist()
+    return _loaded(
+        partial(arm.runner.prefill, 0, 0, prompt), lambda _: arm.runner.prefill_graph(tokens)
+    )
+
+
+def _loaded(run: Callable[[], object], prepare: Prepare) -> Prepare:
+    """Running a step captures its graph. Round 0 runs it again, which restores its inputs."""
+    run()
+
+    def loaded(number: int) -> Graph:
+        if number == 0:
+            run()
+        return prepare(number)
+
+    return loaded
 
 
 def _sites_alone(arm: Arm, ops: Ops, batch: int, context: int) -> Prepare:
     """A graph of only the work that `ops` replace, as this arm does it, on a step's tensors."""
-    engine, switches = arm.engine, Switches(arm.switches.ops, traced=ops)
-    slots = torch.arange(round_up(batch, engine.row_multiple), device=engine.device) % batch
-    step = Batch(slots * 0 + context - 1, slots, engine.decoder.slot_rows, decode=True)
-    engine.decoder.hidden(arm.runner.latest[slots], step, switches)
-    graph = Graph(lambda: [site() for site in switches.trace], Counter())
-    return lambda _: graph
+    switches = Switches(arm.switches.ops, ops, arm.switches.with_vllm)
+    step = decode_batch(arm.engine, batch, context)
+    arm.engine.decoder.hidden(
+        torch.arange(len(step.rows), device=arm.engine.device) % arm.engine.vocab_size,
+        step,
+        switches,
+    )
+    return alone(lambda: [site() for site in switches.trace])
 
 
-def _interleave(arms: Mapping[str, Prepare], rounds: int) -> dict[str, list[float]]:
+def interleave(arms: Mapping[str, Prepare], rounds: int) -> dict[str, list[float]]:
     """Microseconds per replay. The order rotates, and a round to warm up is dropped."""
     names, events = list(arms), []
     for number in range(rounds + 1):

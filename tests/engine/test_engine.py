@@ -15,6 +15,7 @@ BILLIONS = {
     "Hunyuan-A13B": 80.9,
     "Llama-3-8B": 8.03,
     "Qwen3-14B": 14.8,
+    "Qwen3-32B": 32.8,
     "Qwen3-235B": 235,
     "Qwen3-Coder-480B": 480,
 }

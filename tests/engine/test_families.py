@@ -56,10 +56,12 @@ def test_greedy_tokens_equal_transformers_generate(family, tiny):
 @pytest.mark.parametrize("fusion", PUBLIC_OPS)
 def test_each_kernel_keeps_the_models_logits_or_is_refused(family, fusion, tiny, device):
     model = tiny(family)
-    quantizes = fusion.endswith("quant")
+    quantizes = fusion.endswith(("quant", "linear"))
     engine = Engine(model, quant="fp8_per_token" if quantizes else None, **EXACT)
     ops = fused_ops(fusion, "triton" if torch.device(device).type == "cpu" else "reference")
-    if fusion not in SUITED[family] | {"rms_norm_quant", "rope"}:
+    everywhere = {"rms_norm_quant", "rope", "silu_mul_quant", "fp8_linear"}
+    caching = set() if family.startswith(("deepseek", "hunyuan")) else {"rope_cache"}
+    if fusion not in SUITED[family] | everywhere | caching:
         with pytest.raises(InputError, match=f"{fusion} matched no layer"):
             engine.arm(ops)
         return
