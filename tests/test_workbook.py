@@ -5,7 +5,7 @@ from fusedlib.errors import InputError, Unavailable
 from fusedlib.kernels import rms_norm_quant as kernel
 from fusedlib.paths import NOTEBOOKS
 from fusedlib.workbook import Study, source
-from tests.synthetic_runs import full_run
+from tests.synthetic_runs import full_run, run, scores, subject
 
 
 @pytest.fixture
@@ -45,6 +45,13 @@ def test_shape_and_tokens_choose_among_recorded_times(recorded):
         ("Qwen3-14B fp8_per_token", 8)
     }
     assert "Recorded 2020-01-01 on Synthetic GPU" in study.speed("alone").text()
+
+
+def test_a_study_shows_the_answers_of_a_run_with_all_fusions_on(tmp_path):
+    run(fusion="all", scores=[scores(subject("rope", calls=0))]).save(tmp_path / "all.json")
+    shown = {n: Study(n, run=str(tmp_path), live=[]).accuracy() for n in ("rope", "grouped_topk")}
+    assert "rope: kernel not exercised" in shown["rope"].text()
+    assert "GSM8K" not in shown["grouped_topk"].text()
 
 
 def test_the_live_check_runs_the_real_kernel(recorded, monkeypatch):

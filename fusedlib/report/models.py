@@ -112,11 +112,17 @@ def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
     yield Heading(f"Accuracy of {study.model}, {'live' if is_live else 'as recorded'}")
     yield from verdict_blocks("Accuracy", study.accuracy)[:2]
     yield from metric_tables(study.accuracy)
-    yield from map(_answers, study.records("scores"))
-    for part, title in (("logits", "Logits"), ("scores", "GSM8K")):
-        for record in study.records(part):
-            yield Caption(f"{title}: {proof(record.subject)}.")
-            yield from provenance([study.runs[part]], live)
+    for record in study.records("logits"):
+        yield Caption(f"Logits: {proof(record.subject)}.")
+        yield from provenance([study.runs["logits"]], live)
+    yield from replies(study, live)
+
+
+def replies(study: ModelStudy, live: Run | None) -> Iterator[Block]:
+    for record in study.records("scores"):
+        yield _answers(record)
+        yield Caption(f"GSM8K: {proof(record.subject)}.")
+        yield from provenance([study.runs["scores"]], live)
 
 
 def key_figure(verdict: Verdict) -> str:

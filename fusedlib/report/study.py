@@ -20,6 +20,7 @@ from fusedlib.report.document import (
     Caption,
     Code,
     Folded,
+    Heading,
     Line,
     Mark,
     Paragraph,
@@ -133,6 +134,11 @@ class StudyView:
 
     def accuracy(self) -> Document:
         blocks = [block for study in self._models for block in models.accuracy(study, self._live)]
+        for study in self.summary.models:
+            scored = [name for scores in study.records("scores") for name in scores.subject.fusions]
+            if study.fusion != self.fusion and self.fusion in scored:
+                blocks.append(Heading(f"GSM8K with {', '.join(scored)} on together"))
+                blocks += [*models.accuracy_table([study]), *models.replies(study, self._live)]
         return Document(blocks) if blocks else nothing("comparison of logits or answers")
 
     def published(self) -> Document:
