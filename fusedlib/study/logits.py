@@ -24,6 +24,7 @@ def measure_logits(engine: Engine, ops: Ops, *, prompts: int, tokens: int | None
     With `tokens`, only that many of each answer's tokens go through the fusion and are compared,
     which keeps an interpreted kernel affordable.
     """
+    _check_counts(prompts, tokens)
     references = fused_ops(list(ops), backend="reference")
     off, on = engine.arm(), engine.arm(ops)
     control = engine.arm({name: _rounded_otherwise(op) for name, op in references.items()})
@@ -34,10 +35,18 @@ def measure_against_float32(
     exact: Engine, on: Arm, peers: Arm, *, prompts: int, tokens: int
 ) -> Logits:
     """How far the on arm and the peers each lie from `exact`, the same model in float32."""
+    _check_counts(prompts, tokens)
     # Compiling would take longer than these few calls do.
     baseline = torch.compiler.set_stance("force_eager")(exact.arm().logits)
     found = _compare(baseline, on, peers, prompts, tokens)
     return Logits(*found, "the best mix of peers", "the unquantised model in float32")
+
+
+def _check_counts(prompts: int, tokens: int | None) -> None:
+    if not 1 <= prompts <= PROBLEMS:
+        raise InputError(f"prompts must be from 1 to {PROBLEMS}, not {prompts}")
+    if tokens is not None and tokens < 1:
+        raise InputError(f"tokens must be at least 1, not {tokens}")
 
 
 def _compare(
@@ -47,10 +56,6 @@ def _compare(
     prompts: int,
     tokens: int | None,
 ) -> tuple[Subject, int, Divergence, Divergence]:
-    if not 1 <= prompts <= PROBLEMS:
-        raise InputError(f"prompts must be from 1 to {PROBLEMS}, not {prompts}")
-    if tokens is not None and tokens < 1:
-        raise InputError(f"tokens must be at least 1, not {tokens}")
     engine, moved, harmless, compared = on.engine, [], [], 0
     problems = read_problems("test")[:prompts]
     for problem in tqdm(problems, desc="logits", unit="prompt", leave=False, disable=None):

@@ -1,0 +1,77 @@
+from collections import Counter
+
+import pytest
+import torch
+
+import fusedlib as fl
+from fusedlib import reference
+from fusedlib.ops import calls
+from fusedlib.peers import pytorch
+from fusedlib.peers.calls import Matmul
+from fusedlib.study.awkward import PLAIN
+from fusedlib.study.check import check_one
+
+LINEAR = fl.FUSIONS["fp8_linear"]
+
+
+@pytest.mark.parametrize("blockwise", [False, True])
+def test_small_integers_multiply_exactly(blockwise, device, backend):
+    torch.manual_seed(0)
+    x, weight = torch.randint(-3, 4, (3, 256)), torch.randint(-3, 4, (256, 256))
+    scales = 2.0 ** torch.randint(3, (3, 2 if blockwise else 1))
+    weight_scales = 2.0 ** torch.randint(3, (2, 2) if blockwise else (256, 1))
+    tensors = (x.to(torch.float8_e4m3fn), scales, weight.to(torch.float8_e4m3fn), weight_scales)
+
+    y = fl.fp8_linear(*(t.to(device) for t in tensors), out_dtype=torch.float32, backend=backend)
+
+    if blockwise:
+        scales = torch.kron(scales, torch.ones(1, 128))
+        weight_scales = torch.kron(weight_scales, torch.ones(128, 128))
+    assert torch.equal(y.cpu(), (x * scales) @ (weight * weight_scales).T)
+
+
+@pytest.mark.parametrize(("tokens", "served_by"), [(64, "triton"), (65, "library")])
+def test_only_the_kernels_own_launches_are_counted_as_tritons(tokens, served_by, device):
+    inputs, before = LINEAR.inputs(LINEAR.variants[1], tokens, device=device), calls.copy()
+
+    y = fl.fp8_linear(**inputs, backend="triton")
+
+    assert calls - before == Counter({("fp8_linear", served_by): 1})
+    assert all(finding.error <= 1 for finding in LINEAR.judge(y, **inputs))
+
+
+def test_the_blockwise_library_gemm_gets_whole_fours_of_tokens_and_scales_in_columns(monkeypatch):
+    def scaled_mm(values, weight, scales, weight_scales, out_dtype):
+        assert scales.stride() == (1, 8) == (1, len(values))
+        return reference.fp8_linear(values, scales, weight.t(), weight_scales.t())
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    inputs = LINEAR.inputs(LINEAR.variants[3], 5)
+    call = Matmul(**inputs | {"scales": inputs["scales"].contiguous()})
+
+    y = call.activated(pytorch.scaled_mm(call.packed()))
+
+    assert all(finding.error <= 1 for finding in LINEAR.judge(y, **inputs))
+
+
+def without_last_columns(inputs):
+    inputs["values"].view(torch.uint8)[:, -16:] = 0
+    return inputs
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        without_last_columns,
+        lambda inputs: inputs | {"scales": inputs["scales"] * 1.03},
+        lambda inputs: inputs | {"weight_scales": inputs["weight_scales"].roll(1, 0)},
+    ],
+)
+@pytest.mark.parametrize("case", LINEAR.variants[:4], ids=lambda case: case.name)
+def test_the_judge_sees_lost_columns_and_wrong_scales(fault, case):
+    def kernel(**inputs):
+        return reference.fp8_linear(**fault(inputs))
+
+    found = check_one(LINEAR, "yours", kernel, case, PLAIN, 4, torch.bfloat16, torch.device("cpu"))
+
+    assert found.detail.startswith("y[")

@@ -1,0 +1,33 @@
+import pytest
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.model_records import CHAIN
+from fusedlib.study import model
+from fusedlib.study.measure import measure
+
+SMALL = {"model": "tiny-Qwen3", "logit_prompts": 1}
+
+
+@pytest.fixture(autouse=True)
+def one_narrow_layer(monkeypatch):
+    for name, size in {
+        "num_hidden_layers": 1,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+    }.items():
+        monkeypatch.setitem(model._SMALL, name, size)
+
+
+def test_the_chain_lies_as_close_to_a_float32_model_as_the_peers_do():
+    run = measure("decode_layer", parts=["logits"], logit_tokens=4, **SMALL)
+
+    (logits,) = run.logits
+    assert "float32" in logits.baseline
+    assert 0 < logits.on.mean_kl[0] < 2 * logits.control.mean_kl[0] < 1e-3
+    assert logits.subject.idle == []
+    assert set(run.kernel_hashes) == set(CHAIN)
+
+
+def test_more_tokens_than_the_linear_kernel_takes_are_refused():
+    with pytest.raises(InputError, match="logit_tokens"):
+        measure("decode_layer", parts=["logits"], logit_tokens=65, **SMALL)
