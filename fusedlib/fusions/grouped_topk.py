@@ -55,7 +55,9 @@ def judge(result: Any, **inputs: Any) -> Iterator[Finding]:
     logits, top_k = inputs["logits"], inputs["top_k"]
     fixed = right_ids.lt(0) | right_ids.ge(logits.shape[1])  # padding rows and shared experts
     yield judges.within("fixed ids", ids * fixed, right_ids * fixed, 0.0)
-    yield judges.within("fixed weights", weights.where(fixed, 0), right_weights.where(fixed, 0), 0.0)
+    yield judges.within(
+        "fixed weights", weights.where(fixed, 0), right_weights.where(fixed, 0), 0.0
+    )
 
     def rows(wrong: Tensor, fault: str) -> Finding:
         if not len(found := (wrong & ~fixed[:, 0]).nonzero()):
@@ -79,7 +81,9 @@ def judge(result: Any, **inputs: Any) -> Iterator[Finding]:
     yield rows(beaten.any(1) & finite, "a better expert was passed over")
 
     defined = reference.grouped_topk(**inputs)[1][:, :top_k].long().clamp(min=0)
-    level = (choice.gather(1, chosen).sort().values == choice.gather(1, defined).sort().values).all(1)
+    level = (choice.gather(1, chosen).sort().values == choice.gather(1, defined).sort().values).all(
+        1
+    )
     other = (ranked != defined.sort().values).any(1)
     other &= (ranked != right_ids[:, :top_k].sort().values).any(1)
     yield rows(level & other & finite, "a tie did not go to the lower index")
@@ -88,7 +92,10 @@ def judge(result: Any, **inputs: Any) -> Iterator[Finding]:
     allowed = NEAR * (want + 2.0**-100) if inputs["scoring"] == "softmax" else NEAR + 0 * want
     if inputs.get("renormalize", True):
         total = want.sum(1, keepdim=True) + 1e-20
-        want, allowed = want / total, (allowed + want / total * allowed.sum(1, keepdim=True)) / total
+        want, allowed = (
+            want / total,
+            (allowed + want / total * allowed.sum(1, keepdim=True)) / total,
+        )
     judged = (finite & ~fixed[:, 0])[:, None]
     got = weights[:, :top_k].where(judged, 0)
     yield judges.within("weights", got, (want * scale).where(judged, 0), allowed * abs(scale))
@@ -108,7 +115,9 @@ def _groups(choice: Tensor, chosen: Tensor, near: Any, inputs: Inputs) -> tuple[
     return wrong, considered.repeat_interleave(size, 1)
 
 
-def _case(model: str, experts: int, top_k: int, scoring: str, label: str = "", **params: Any) -> Case:
+def _case(
+    model: str, experts: int, top_k: int, scoring: str, label: str = "", **params: Any
+) -> Case:
     return Case(model, {"experts": experts, "top_k": top_k, "scoring": scoring, **params}, label)
 
 
@@ -123,15 +132,52 @@ FUSION = Fusion(
     cases=[
         _case("DeepSeek-V3", 256, 8, "sigmoid", bias_mean=0.0, **_V3),
         _case("DeepSeek-V2-Lite", 64, 6, "softmax", renormalize=False),
-        _case("DeepSeek-V2", 160, 6, "softmax", num_groups=8, topk_groups=3, renormalize=False, scale=16.0),
+        _case(
+            "DeepSeek-V2",
+            160,
+            6,
+            "softmax",
+            num_groups=8,
+            topk_groups=3,
+            renormalize=False,
+            scale=16.0,
+        ),
         _case("GLM-4.6", 160, 8, "sigmoid", bias_mean=0.0, scale=2.5),
         _case("Qwen3-235B", 128, 8, "softmax"),
     ],
     variants=[
-        _case("256 experts", 256, 8, "sigmoid", "negative bias, shared, padded", bias_mean=-2.0, num_shared=1, padded=True, **_V3),
-        _case("256 experts", 256, 8, "sigmoid", "large bias, narrow logits", bias_mean=7.0, float32=False, **_V3),
+        _case(
+            "256 experts",
+            256,
+            8,
+            "sigmoid",
+            "negative bias, shared, padded",
+            bias_mean=-2.0,
+            num_shared=1,
+            padded=True,
+            **_V3,
+        ),
+        _case(
+            "256 experts",
+            256,
+            8,
+            "sigmoid",
+            "large bias, narrow logits",
+            bias_mean=7.0,
+            float32=False,
+            **_V3,
+        ),
         _case("128 experts", 128, 8, "sigmoid", "no bias", float32=False, **_V3),
-        _case("1,024 experts", 1024, 10, "softmax", "biased", bias_mean=0.0, num_groups=64, topk_groups=5),
+        _case(
+            "1,024 experts",
+            1024,
+            10,
+            "softmax",
+            "biased",
+            bias_mean=0.0,
+            num_groups=64,
+            topk_groups=5,
+        ),
     ],
     activations=["logits"],
     odd_sizes={"experts": 105, "num_groups": 5, "topk_groups": 3, "top_k": 7},

@@ -42,7 +42,9 @@ def within(name: str, got: Tensor, want: Tensor, allowed: Tensor | float) -> Fin
     if not want.numel():
         return Finding(0.0, "")
     got, want = got.double(), want.double()
-    share = torch.where(got == want, 0, (got - want).abs() / allowed).nan_to_num(torch.inf, torch.inf)
+    share = torch.where(got == want, 0, (got - want).abs() / allowed).nan_to_num(
+        torch.inf, torch.inf
+    )
     share = torch.where(got.isfinite() | want.isfinite(), share, 0)
     worst = float(share.max())
     if worst <= 1:
@@ -57,7 +59,9 @@ def within(name: str, got: Tensor, want: Tensor, allowed: Tensor | float) -> Fin
     )
 
 
-def close(name: str, got: Any, want: Tensor, roundings: float, size: Tensor | None = None) -> Finding:
+def close(
+    name: str, got: Any, want: Tensor, roundings: float, size: Tensor | None = None
+) -> Finding:
     """A float output within so many roundings of `size`, by default its own magnitude."""
     if finding := misshapen(name, got, want):
         return finding
@@ -66,7 +70,9 @@ def close(name: str, got: Any, want: Tensor, roundings: float, size: Tensor | No
     return within(name, got, want, roundings * roundoff(want.dtype) * size.clamp(min=floor))
 
 
-def quantized(got: Any, want: Quantized, inputs: dict[str, Any], name: str = "") -> Iterator[Finding]:
+def quantized(
+    got: Any, want: Quantized, inputs: dict[str, Any], name: str = ""
+) -> Iterator[Finding]:
     """Judge scales, codes and extra outputs. `want` is the oracle's, with `normed` kept."""
     y = want.normed
     assert y is not None
@@ -89,7 +95,10 @@ def quantized(got: Any, want: Quantized, inputs: dict[str, Any], name: str = "")
     if format.quant == "fp8_static":
         yield within(f"{name}scales", scales, right, 0.0)
     else:
-        sizes = split_groups(y.abs() + blur, format).amax(-1), split_groups(y.abs() - blur, format).amax(-1)
+        sizes = (
+            split_groups(y.abs() + blur, format).amax(-1),
+            split_groups(y.abs() - blur, format).amax(-1),
+        )
         high, low = (dynamic_scale(s.clamp(min=0), format, inputs.get("scale_ub")) for s in sizes)
         allowed = torch.maximum(high - right, right - low) + right * 2.0**-22
         # Libraries floor the scale of a group of zeros differently. Any finite one serves.
@@ -106,7 +115,9 @@ def quantized(got: Any, want: Quantized, inputs: dict[str, Any], name: str = "")
     ordinary = target.isfinite() & ((y != y.roll(1, 1)) | (y != y.roll(2, 1))) & (y != y.roll(4, 1))
     if format.dtype != torch.int8 and (count := int(ordinary.sum())) >= 1024:
         share = int(((codes != want.codes()) & ordinary).sum()) / count
-        yield Finding(share / DIFFERING_CODES, f"{share:.1%} of {name}codes differ from the oracle's")
+        yield Finding(
+            share / DIFFERING_CODES, f"{share:.1%} of {name}codes differ from the oracle's"
+        )
 
 
 def _step(code: Tensor, like: Quantized) -> Tensor | float:

@@ -34,7 +34,9 @@ def make_inputs(
         real = load_file(DATA / "activations" / "rms_norm_quant.safetensors")
         rows = torch.arange(tokens) % len(real["x"])
         real = {name: t[rows] if t.dim() == 2 else t for name, t in real.items()}
-        return inputs | {name: t[..., :width].to(device, dtype).contiguous() for name, t in real.items()}
+        return inputs | {
+            name: t[..., :width].to(device, dtype).contiguous() for name, t in real.items()
+        }
     inputs["x"] = torch.randn(tokens, width, dtype=dtype, device=device)
     inputs["weight"] = norm_weight(width, dtype, device)
     if add:
@@ -48,7 +50,9 @@ def make_inputs(
 
 def least_bytes(x: Tensor, weight: Tensor, **options: Any) -> int:
     out = reference.rms_norm_quant(x, weight, **options)
-    return nbytes(x, weight, options.get("residual"), out.values, out.scales, out.residual, out.normed)
+    return nbytes(
+        x, weight, options.get("residual"), out.values, out.scales, out.residual, out.normed
+    )
 
 
 def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
@@ -76,12 +80,21 @@ FUSION = Fusion(
     ],
     variants=[
         _case("SmolLM2-135M", 576, "fp8_per_token", "captured", eps=1e-5, captured=True),
-        _case("SmolLM2-135M", 576, "fp8_per_group", "captured", eps=1e-5, captured=True, group_size=64),
+        _case(
+            "SmolLM2-135M", 576, "fp8_per_group", "captured", eps=1e-5, captured=True, group_size=64
+        ),
         _case("Llama-3-8B", 4096, "int8_per_token", eps=1e-5),
         _case("Llama-3-8B", 4096, "fp8_per_token", "bounded", eps=1e-5, add=False, bound=2.0),
         _case("Gemma-2-2B", 2304, "fp8_per_token", "1 + w", gemma=True, keep_normed=True),
         _case("DeepSeek-V2-Lite", 2048, "fp8_per_group", "row scales"),
-        _case("DeepSeek-V2-Lite", 2048, "fp8_per_group", "ue8m0", ue8m0=True, scale_layout="column_aligned"),
+        _case(
+            "DeepSeek-V2-Lite",
+            2048,
+            "fp8_per_group",
+            "ue8m0",
+            ue8m0=True,
+            scale_layout="column_aligned",
+        ),
         _case("DeepSeek-V2-Lite", 2048, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz),
         _case("DeepSeek-V2-Lite", 2048, "mxfp4", "shuffled", scale_layout="shuffled"),
     ],

@@ -87,7 +87,9 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
             yield judge_heads(name, got, want, inputs["table"].shape[1], inputs["style"])
 
 
-def _case(model: str, q_heads: int, k_heads: int, base: float, label: str = "", **params: Any) -> Case:
+def _case(
+    model: str, q_heads: int, k_heads: int, base: float, label: str = "", **params: Any
+) -> Case:
     return Case(model, {"q_heads": q_heads, "k_heads": k_heads, "base": base, **params}, label)
 
 
@@ -113,7 +115,9 @@ FUSION = Fusion(
         _case("Mistral-7B", 32, 8, 1e4),
     ],
     variants=[
-        _case("Pythia-70M", 8, 8, 1e4, "partial, offsets", head_dim=64, rotary_dim=16, offsets=True),
+        _case(
+            "Pythia-70M", 8, 8, 1e4, "partial, offsets", head_dim=64, rotary_dim=16, offsets=True
+        ),
         _case("GPT-J-6B", 16, 0, 1e4, "partial, no key", head_dim=256, rotary_dim=64, style="gptj"),
     ],
     activations=["q", "k"],

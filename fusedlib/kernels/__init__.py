@@ -1,4 +1,7 @@
-"""Triton kernels and their launchers. A launcher has its op's signature and checks nothing."""
+"""Triton kernels and their launchers. A launcher has its op's signature and checks nothing.
+
+Every kernel takes one compile-time constant, its plan `P`, which a launch rule makes.
+"""
 
 import os
 import sys

@@ -13,7 +13,6 @@ from fusedlib.kernels.silu_mul_quant import silu_mul
 from fusedlib.kernels.target import block, narrow, prefetch, release, target, wait
 
 SCALE_BLOCK = tl.constexpr(128)
-LINEAR: dict = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +27,6 @@ class LinearPlan(Plan):
     tile_tokens: int
     tile_rows: int
     tile_depth: int
-    share: int
-    """Columns of the result per program. They need not fill the tile."""
     stages: int
     lead: int
     """Bytes of each weight row that are prefetched while the previous kernel ends."""
@@ -67,7 +64,7 @@ def fp8_linear_kernel(
     tokens: tl.int32,
     P: tl.constexpr,
 ) -> None:
-    """One program per P.share outputs, for all tokens. Every weight is read once.
+    """One program per P.tile_rows rows of the weight, for all tokens. Every weight is read once.
 
     The weight is the matrix unit's tall operand and the tokens its narrow one. No sum is split
     between programs, so results repeat bit for bit.
@@ -76,13 +73,15 @@ def fp8_linear_kernel(
         FP8: tl.constexpr = tl.pointer_type(tl.float8e4b8 if P.fnuz else tl.float8e4nv)
         values_ptr, weight_ptr = values_ptr.to(FP8), weight_ptr.to(FP8)
     COLUMNS: tl.constexpr = P.tile_rows // 2 if P.gated else P.tile_rows
-    first_output = tl.program_id(0) * P.share
+    first_output = tl.program_id(0) * COLUMNS
     lane, token = tl.arange(0, P.tile_rows), tl.arange(0, P.tile_tokens)
     rows = first_output + lane % COLUMNS + lane // COLUMNS * P.outputs  # gate's, then up's
-    real = lane % COLUMNS < tl.minimum(P.share, P.outputs - first_output)
+    real = first_output + lane % COLUMNS < P.outputs
     row_ptr = (weight_ptr + rows.to(tl.int64) * weight_stride)[:, None]
     token_ptr = (values_ptr + token.to(tl.int64) * values_stride)[None, :]
-    row_scale_ptr = weight_scales_ptr + (rows // SCALE_BLOCK if P.blockwise else rows) * weight_scale_row_stride
+    row_scale_ptr = (
+        weight_scales_ptr + (rows // SCALE_BLOCK if P.blockwise else rows) * weight_scale_row_stride
+    )
     token_scale_ptr = scales_ptr + token * scale_token_stride
     prefetch(row_ptr, P.lead, real[:, None], P)
     wait(P)
@@ -94,7 +93,9 @@ def fp8_linear_kernel(
     TILES: tl.constexpr = (P.depth + P.tile_depth - 1) // P.tile_depth
     for tile in tl.range(TILES, num_stages=P.stages):
         columns = tile * P.tile_depth + tl.arange(0, P.tile_depth)
-        inside = columns < P.depth if P.depth % P.tile_depth else tl.full((P.tile_depth,), 1, tl.int1)
+        inside = (
+            columns < P.depth if P.depth % P.tile_depth else tl.full((P.tile_depth,), 1, tl.int1)
+        )
         w = load_fp8(row_ptr + columns[None, :], real[:, None] & inside[None, :], P)
         x = load_fp8(token_ptr + columns[:, None], inside[:, None] & (token < tokens)[None, :], P)
         if tile == max(TILES - P.notice, 0):
@@ -116,7 +117,7 @@ def fp8_linear_kernel(
         gate, up = tl.split(tl.permute(tl.reshape(y, (2, COLUMNS, P.tile_tokens)), (1, 2, 0)))
         y = narrow(silu_mul(gate, up, P), y.dtype)
     column = tl.arange(0, COLUMNS)[:, None]
-    live = (column < P.share) & (first_output + column < P.outputs) & (token < tokens)[None, :]
+    live = (first_output + column < P.outputs) & (token < tokens)[None, :]
     tl.store(out_ptr + token[None, :] * P.outputs + first_output + column, y, live)
 
 
@@ -130,31 +131,26 @@ def plan(
     blockwise: bool,
     dtype: torch.dtype,
 ) -> LinearPlan:
-    """The launch rule: the deepest pipeline that leaves room for all programs, from 3 to 7 tiles."""
-    t = LINEAR.get((outputs * (1 + gated), depth), {})
-    gpu, tile_tokens = target(device), max(tokens, 16)
-    native = dtype == gpu.fp8
-    tile_rows = t.get("rows", 64)
-    share = t.get("share", tile_rows) // (1 + gated)
-    tile_depth = t.get("depth", 256 if native and gpu.ptx and not blockwise else 128)
-    per_processor = triton.cdiv(triton.cdiv(outputs, share), gpu.processors)
+    """The launch rule: the deepest pipeline that leaves every program room on an SM."""
+    gpu, tile_tokens, tile_rows = target(device), max(tokens, 16), 64
+    pipelined = dtype == gpu.fp8 and gpu.ptx
+    tile_depth = 256 if pipelined and not blockwise else 128
+    per_processor = triton.cdiv(outputs * (1 + gated), tile_rows * gpu.processors)
     room = gpu.shared_bytes // per_processor // ((tile_rows + tile_tokens) * tile_depth + 1024)
-    stages = min(max(room, 768 // tile_depth), 1792 // tile_depth) if native and gpu.ptx else 2
     return LinearPlan(
-        **schedule(device, t.get("warps", 4), "itself", prefetch=True),
+        **schedule(device, 4, "itself", prefetch=True),
         outputs=outputs,
         depth=depth,
         gated=gated,
         blockwise=blockwise,
-        native_fp8=native,
+        native_fp8=dtype == gpu.fp8,
         fnuz=dtype == torch.float8_e4m3fnuz,
         tile_tokens=tile_tokens,
         tile_rows=tile_rows,
         tile_depth=tile_depth,
-        share=share,
-        stages=t.get("stages", stages),
-        lead=min(t.get("lead", 1024 if per_processor <= 2 else 256), depth),
-        notice=t.get("notice", 768 // tile_depth),
+        stages=min(max(room, 768 // tile_depth), 1792 // tile_depth) if pipelined else 2,
+        lead=min(1024 if per_processor <= 2 else 256, depth),
+        notice=1536 // tile_depth,
     )
 
 
@@ -174,7 +170,7 @@ def fp8_linear(
     out = values.new_empty(tokens, outputs, dtype=out_dtype)
     launch(
         fp8_linear_kernel,
-        triton.cdiv(outputs, p.share) if tokens else 0,
+        triton.cdiv(rows, p.tile_rows) if tokens else 0,
         (values, scales, weight, weight_scales, bias, out),
         (values.stride(0), weight.stride(0), *weight_scales.stride(), *scales.stride(), tokens),
         p,

@@ -27,6 +27,7 @@ class RouterPlan(Plan):
     rows: int
     """Tokens per program, one after another."""
     lanes: int
+    """Width of the vectors that hold the scores. At most 8 of them cover the experts."""
 
 
 @block
@@ -203,7 +204,7 @@ def plan(
         softmax=softmax,
         renormalize=renormalize,
         rows=rows,
-        lanes=triton.next_power_of_2(max(32, groups)),
+        lanes=triton.next_power_of_2(max(32, groups, triton.cdiv(experts, 8))),
     )
 
 
@@ -232,7 +233,13 @@ def grouped_topk(
         grouped_topk_kernel,
         -(-tokens // p.rows),
         (logits, bias, padding, weights, ids),
-        (logits.stride(0), 0 if padding is None else padding.stride(0), tokens, scale, shared_weight),
+        (
+            logits.stride(0),
+            0 if padding is None else padding.stride(0),
+            tokens,
+            scale,
+            shared_weight,
+        ),
         p,
     )
     return weights, ids

@@ -11,11 +11,12 @@ from fusedlib.kernels import Launch, watcher
 from fusedlib.kernels.capture import follows_ours, mark_ours
 from fusedlib.kernels.target import target
 
-TUNE: dict = {}
-
 Release = Literal["at once", "after the wait", "itself"] | None
 """When a kernel lets the next one start. "At once" is fastest, unless there are so many programs
 that waiting ones crowd onto a few SMs. None also keeps the kernel itself from starting early."""
+
+_paired: set[str] = set()
+"""Compiled kernels whose early form is ready too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +38,8 @@ def schedule(device: torch.device, warps: int, release: Release, prefetch: bool)
     return {
         "warps": max(warps * 32 // gpu.wave, 1),
         "ptx": gpu.ptx,
-        "release": TUNE.get("release", release) if gpu.pdl else None,
-        "prefetch": TUNE.get("prefetch", prefetch),
+        "release": release if gpu.pdl else None,
+        "prefetch": prefetch,
         "early": False,
     }
 
@@ -79,9 +80,6 @@ def launch(
             _paired.add(compiled.hash)
     if (launches := watcher.get()) is not None:
         launches.append(Launch(programs, tensors, (*scalars, plan), compiled, run))
-
-
-_paired: set[str] = set()
 
 
 @cache

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusedlib.kernels.launch import bucket, launch
 from fusedlib.kernels.norm_blocks import norm_row
-from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
+from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.target import prefetch, prefetch_now, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
@@ -83,11 +83,15 @@ def plan(device: torch.device, tokens: int, width: int, kv_width: int, format: F
     """The launch rule. Many tokens take few warps each, to get more rows onto an SM."""
     many = tokens > 256
     warps = min(max(triton.next_power_of_2(max(width, kv_width)) // (1024 if many else 512), 1), 16)
-    q = row_plan(device, tokens, width, format, warps, split=tokens <= (256 if format.group else 64))
+    q = row_plan(
+        device, tokens, width, format, warps, split=tokens <= (256 if format.group else 64)
+    )
     kv = replace(row_plan(device, tokens, kv_width, None, warps, split=False), parts=1)
     q = replace(q, release=None) if tokens > 2048 else q
-    ahead = 1024 if tokens > 2048 and q.ptx else 0
-    return MlaPlan(**vars(q), kv=kv, ahead=ahead, programs=q.parts + (not many))
+    # MXFP4 spends the most instructions per byte, so only it gains from fewer, longer programs.
+    joined = many and format.quant == "mxfp4"
+    ahead = 1024 if joined and tokens > 2048 and q.ptx else 0
+    return MlaPlan(**vars(q), kv=kv, ahead=ahead, programs=q.parts + (not joined))
 
 
 def mla_norm_quant(
@@ -113,7 +117,14 @@ def mla_norm_quant(
         mla_norm_quant_kernel,
         tokens * p.programs + padding_programs(tokens, format),
         (q, kv, q_weight, kv_weight, scale, out.values, scales, out.normed, kv_out),
-        (q.stride(0), kv.stride(0), *(out.scales.stride() if p.group else (0, 0)), tokens, eps, kv_eps),
+        (
+            q.stride(0),
+            kv.stride(0),
+            *(out.scales.stride() if p.group else (0, 0)),
+            tokens,
+            eps,
+            kv_eps,
+        ),
         p,
     )
     return out, kv_out

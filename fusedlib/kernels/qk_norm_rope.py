@@ -41,7 +41,9 @@ def qk_norm_rope_kernel(
     token, head, live = my_heads(tokens, P)
     source = qkv_ptr + token * token_stride + head * P.channels
     is_q = head < P.q_heads
-    weight_ptr = choose(is_q, q_weight_ptr, k_weight_ptr, P) if P.k_heads else q_weight_ptr + 0 * head
+    weight_ptr = (
+        choose(is_q, q_weight_ptr, k_weight_ptr, P) if P.k_heads else q_weight_ptr + 0 * head
+    )
 
     position_ptr = positions_ptr + token * position_stride
     prefetch(source, P.channels, live, P)

@@ -58,6 +58,12 @@ def reciprocal(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @block
+def divide_saturating(x: tl.tensor, scale: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """x / scale for an x that the scale may not cover. `divide` would turn infinity into NaN."""
+    return divide(tl.clamp(x, -512 * scale, 512 * scale, tl.PropagateNan.ALL), scale, inverse)
+
+
+@block
 def dynamic_scale(amax: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """The FP8 or INT8 scale for values whose largest magnitude is `amax`. NaN stays NaN."""
     scale = larger(divide(amax, P.qmax, 1.0 / P.qmax), P.min_scale)
@@ -69,11 +75,19 @@ def dynamic_scale(amax: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 @block
 def store_row_codes(
-    y: tl.tensor, scale: tl.tensor, values_ptr: tl.tensor, columns: tl.tensor, P: tl.constexpr
+    y: tl.tensor,
+    scale: tl.tensor,
+    values_ptr: tl.tensor,
+    columns: tl.tensor,
+    BOUNDED: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
     """Store y / scale as FP8 or INT8, for one scale that serves the whole row."""
     inverse = reciprocal(scale, P)
-    scaled = divide(y, scale, inverse) if P.per_token else y * inverse
+    if not P.per_token:
+        scaled = y * inverse
+    else:
+        scaled = divide_saturating(y, scale, inverse) if BOUNDED else divide(y, scale, inverse)
     if P.quant == "int8_per_token":
         codes = (tl.where(scaled == scaled, scaled, 0.0) + ROUND).to(tl.int32, bitcast=True)
     else:

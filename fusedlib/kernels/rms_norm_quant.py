@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusedlib.kernels.launch import bucket, launch
 from fusedlib.kernels.norm_blocks import norm_row
-from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
+from fusedlib.kernels.row_blocks import RowPlan, row_plan
 from fusedlib.kernels.target import prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
@@ -91,7 +91,13 @@ def rms_norm_quant(
         rms_norm_quant_kernel,
         tokens * p.parts + padding_programs(tokens, format),
         (x, residual, weight, limit, out.values, scales, out.residual, out.normed),
-        (x.stride(0), 0 if residual is None else residual.stride(0), *(out.scales.stride() if p.group else (0, 0)), tokens, eps),
+        (
+            x.stride(0),
+            0 if residual is None else residual.stride(0),
+            *(out.scales.stride() if p.group else (0, 0)),
+            tokens,
+            eps,
+        ),
         p,
     )
     return out

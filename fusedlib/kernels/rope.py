@@ -97,7 +97,10 @@ def rope(
             *((0, 0) if k is None else k.stride()[:2]),
             positions.stride(0),
             0 if offsets is None else offsets.stride(0),
-            table.stride(0), tokens, table_rows),
+            table.stride(0),
+            tokens,
+            table_rows,
+        ),
         p,
     )
     return (q, k) if q_out is None else (q_out, k_out)

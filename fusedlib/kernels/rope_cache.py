@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import aligned, bucket, launch
-from fusedlib.kernels.quant_blocks import fp8_fields, reciprocal
+from fusedlib.kernels.quant_blocks import divide_saturating, fp8_fields, reciprocal
 from fusedlib.kernels.rotary_blocks import (
     RotaryPlan,
     load_angles,
@@ -22,7 +22,7 @@ from fusedlib.kernels.rotary_blocks import (
     rotate,
     store_pairs,
 )
-from fusedlib.kernels.target import block, choose, divide, e4m3_bits, narrow, prefetch, wait
+from fusedlib.kernels.target import block, choose, e4m3_bits, narrow, prefetch, wait
 from fusedlib.reference.formats import Format
 
 
@@ -76,7 +76,10 @@ def rope_cache_kernel(
     kv_offset = tl.where(is_v, locate(token, kv_head, v_strides), locate(token, kv_head, k_strides))
     source = choose(is_q, q_ptr, choose(is_v, v_ptr, k_ptr, P), P)
     source += tl.where(is_q, locate(token, head, q_strides), kv_offset)
-    position_ptr, slot_ptr = positions_ptr + token * position_stride, slots_ptr + token * slot_stride
+    position_ptr, slot_ptr = (
+        positions_ptr + token * position_stride,
+        slots_ptr + token * slot_stride,
+    )
 
     prefetch(source, P.channels, live, P)
     prefetch(slot_ptr, 1, (head == 0) & (token < slot_count), P)
@@ -103,19 +106,13 @@ def rope_cache_kernel(
 
     if k_scale_ptr is not None:  # from the rounded k, as the unfused path has it
         inverse = reciprocal(scale, P)
-        a = e4m3_bits(divide_finite(a.to(tl.float32), scale, inverse), P)
-        b = e4m3_bits(divide_finite(b.to(tl.float32), scale, inverse), P)
+        a = e4m3_bits(divide_saturating(a.to(tl.float32), scale, inverse), P)
+        b = e4m3_bits(divide_saturating(b.to(tl.float32), scale, inverse), P)
     page, row = slot // P.block_size, slot % P.block_size
     in_keys = page * key_cache_strides[2] + locate(row, kv_head, key_cache_strides)
     in_values = page * value_cache_strides[2] + locate(row, kv_head, value_cache_strides)
     entry = choose(is_v, value_cache_ptr, key_cache_ptr, P) + tl.where(is_v, in_values, in_keys)
     store_pairs(entry, a, b, live & ~is_q & (slot >= 0) & (slot < capacity), P)
-
-
-@block
-def divide_finite(x: tl.tensor, scale: tl.tensor, inverse: tl.tensor) -> tl.tensor:
-    """x / scale, with x cut to where it saturates anyway: `divide` would turn infinity into NaN."""
-    return divide(tl.clamp(x, -512 * scale, 512 * scale, tl.PropagateNan.ALL), scale, inverse)
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusedlib.kernels.launch import TUNE, Plan, schedule
+from fusedlib.kernels.launch import Plan, schedule
 from fusedlib.kernels.target import block, narrow, peek, prefetch
 
 
@@ -25,7 +25,9 @@ class RotaryPlan(Plan):
     """Heads per program. They run on from one token to the next, so no head count wastes lanes."""
     pairs: int
     guess: bool
+    """Prefetch each token's table row too."""
     aligned: bool
+    """The tensors that `choose` picks between start on 16 bytes."""
 
 
 def rotary_plan(
@@ -40,20 +42,20 @@ def rotary_plan(
     """The launch rule, for `counts` heads of q, k and v a token."""
     pairs = triton.next_power_of_2(channels // 2)
     work = tokens * sum(counts) * pairs
-    warps = TUNE.get("warps", 4)
-    per_thread = TUNE.get("per_thread", 4 if work <= 2**16 or style != "neox" else 8)
+    per_thread = 4 if work <= 2**16 or style != "neox" else 8
+    # Prefetching pays while the GPU is not full, and for rows of a single cache line.
     return RotaryPlan(
-        **schedule(device, warps, "at once", prefetch=work <= 2**20),
+        **schedule(device, 4, "at once", prefetch=work <= 2**20 or channels <= 64),
         q_heads=counts[0],
         k_heads=counts[1],
         heads=sum(counts),
         channels=channels,
         half=rotary_dim // 2,
         neox=style == "neox",
-        rows=max(warps * 32 * per_thread // pairs, 2),
+        rows=max(128 * per_thread // pairs, 2),
         pairs=pairs,
         aligned=aligned,
-        guess=TUNE.get("guess", work <= 2**17),
+        guess=work <= 2**17,
     )
 
 

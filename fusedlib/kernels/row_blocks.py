@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusedlib.kernels.launch import TUNE, schedule
+from fusedlib.kernels.launch import schedule
 from fusedlib.kernels.quant_blocks import (
     QuantPlan,
     dynamic_scale,
@@ -42,14 +42,15 @@ def row_plan(
     """
     processors, padded = target(device).processors, triton.next_power_of_2(width)
     grouped = bool(format and format.group)
-    warps = TUNE.get("warps") or warps or (min(max(padded // 512, 1), 8) if width <= 2**13 else 16)
+    warps = warps or (min(max(padded // 512, 1), 8) if width <= 2**13 else 16)
     fine = tokens <= processors // 2 and width <= 2**13 and (width <= 2048 or not grouped)
-    size = max(warps * 32 * TUNE.get("per_thread", 4 if fine else 8), 256 * grouped, padded // 32)
+    most_tiles = 32 if width <= 2**15 else 8  # compile time grows faster than their number
+    size = max(warps * 32 * (4 if fine else 8), 256 * grouped, padded // most_tiles)
     tiles = triton.cdiv(width, size)
     if split is None:
         per_token = bool(format and format.quant.endswith("per_token"))
         split = tokens * tiles <= processors * (1 if per_token else 2)
-    split = TUNE.get("split", split) or width > 2**16  # such a row would not fit in registers
+    split = split or width > 2**16  # such a row would not fit in registers
     few = tokens * width <= 2**18
     return RowPlan(
         **schedule(device, warps, "at once" if few else "after the wait", tokens <= 256),
@@ -57,7 +58,7 @@ def row_plan(
         block=size,
         tiles=tiles,
         parts=tiles if split else 1,
-        ordered=split and tokens <= 16 and width > 2048 and target(device).ptx,
+        ordered=split and tokens <= 16 and 2048 < width <= 2**15 and target(device).ptx,
     )
 
 
@@ -138,4 +139,5 @@ def store_row(
                 token, first, scale_token_stride, scale_group_stride, P,
             )  # fmt: skip
         elif values_ptr is not None:
-            store_row_codes(y.to(tl.float32), scale, values_ptr + token * P.width, columns, P)
+            row_ptr = values_ptr + token * P.width
+            store_row_codes(y.to(tl.float32), scale, row_ptr, columns, limit is not None, P)

@@ -46,7 +46,9 @@ def _exchange(keys: tl.tuple, ids: tl.tuple, FLIP: tl.constexpr) -> tl.tuple:
     new_ids: tl.tuple = ()
     for i in tl.static_range(SLOTS):
         if i ^ FLIP < SLOTS:
-            stay = _ahead(keys, ids, i, i ^ FLIP) if i < i ^ FLIP else _ahead(keys, ids, i ^ FLIP, i)
+            stay = (
+                _ahead(keys, ids, i, i ^ FLIP) if i < i ^ FLIP else _ahead(keys, ids, i ^ FLIP, i)
+            )
             new_keys += (tl.where(stay, keys[i], keys[i ^ FLIP]),)
             new_ids += (tl.where(stay, ids[i], ids[i ^ FLIP]),)
         else:
@@ -62,7 +64,7 @@ def take_best(keys: tl.tuple, ids: tl.tuple, COUNT: tl.constexpr, OUT: tl.conste
     Each lane first sorts its own slots, so that a round only compares the lanes' heads.
     """
     SLOTS: tl.constexpr = len(keys)
-    for stage in tl.static_range(5):  # a bitonic sort of up to 32 slots
+    for stage in tl.static_range(3):  # a bitonic sort of up to 8 slots
         if 1 << stage < SLOTS:
             keys, ids = _exchange(keys, ids, (2 << stage) - 1)
             for step in tl.static_range(stage):

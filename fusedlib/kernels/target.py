@@ -119,7 +119,9 @@ def wait(P: tl.constexpr) -> None:
 def fast_inverse(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """1 / x within one ulp. NVIDIA needs one instruction if subnormals may count as zero."""
     if P.ptx:
-        inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+        inverse = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
     else:
         inverse = 1.0 / x
     return inverse
@@ -129,7 +131,14 @@ def fast_inverse(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
 def fast_exp(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """exp(x), with a subnormal result flushed to zero."""
     if P.ptx:
-        power = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, is_pure=True, pack=1)
+        power = tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;",
+            "=f,f",
+            [x * 1.4426950408889634],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
     else:
         power = tl.exp(x)
     return power
@@ -165,7 +174,7 @@ def scatter(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, P: tl.const
 
 @block
 def choose(column: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """`tl.where` for two tensors' bases, which AMD's compiler can select only as numbers.
+    """`tl.where` for two tensors' bases, which AMD's compiler selects only as numbers.
 
     That forgets their alignment, so the launcher must say whether both lie on 16 bytes.
     """

@@ -76,7 +76,7 @@ def number(name: str, value: Any, low: float = -math.inf) -> float:
 
 
 def as_tokens(x: Tensor, trailing: int) -> Tensor:
-    """Merge the leading dimensions into one. This copies only if no single stride describes them."""
+    """Merge the leading dimensions into one. It copies only if no one stride describes them."""
     if x.dim() == trailing + 1:
         return x
     split = x.dim() - trailing

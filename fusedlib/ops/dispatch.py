@@ -31,7 +31,9 @@ def register(name: str, body: Callable[..., Any], mutates: tuple[str, ...] = ())
     call skips torch's dispatcher, which would cost as much as launching the kernel.
     """
     schema = torch.library.infer_schema(body, mutates_args=mutates)
-    _library.define(name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _library.define(
+        name + schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+    )
     op = getattr(torch.ops.fusedlib, name).default
     tensors = [a.name for a in op._schema.arguments if "Tensor" in str(a.type)]
     key = (name.rstrip("_"), "triton")

@@ -12,9 +12,9 @@ from fusedlib.ops.arguments import (
     as_tokens,
     as_writable_tokens,
     check_choice,
-    count,
     check_rows,
     check_tensor,
+    count,
     number,
     with_leading,
 )

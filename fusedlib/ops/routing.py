@@ -10,9 +10,9 @@ from fusedlib.ops.arguments import (
     FLOATS,
     as_tokens,
     check_choice,
-    count,
     check_rows,
     check_tensor,
+    count,
     number,
     with_leading,
 )

@@ -72,7 +72,8 @@ def check_one(
     record = partial(Check, name, case.name, awkward.name, awkward.count(tokens))
     make = partial(awkward.inputs, fusion, case, tokens, dtype, device, seed)
     try:
-        given, pristine = make(), make()
+        pristine = {name: _compact(value) for name, value in make().items()}
+        given = make()
     except torch.OutOfMemoryError:
         return record("skipped", detail="this input does not fit in the GPU's memory")
     try:
@@ -137,6 +138,13 @@ def _overwritten(
     ]
 
 
+def _compact(x: Any) -> Any:
+    """Rows that lie gigabytes apart as a small copy; anything else as it is."""
+    huge = isinstance(x, Tensor) and x._base is not None and x._base.numel() >= HUGE_STRIDE
+    return x.contiguous() if huge else x
+
+
 def _surroundings(x: Tensor) -> Tensor:
-    whole = x if x._base is None or x._base.numel() >= HUGE_STRIDE else x._base
+    x = _compact(x)
+    whole = x if x._base is None else x._base
     return whole.flatten().contiguous().view(torch.uint8)

@@ -18,7 +18,9 @@ def default_device() -> torch.device:
 
 
 def device_name() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
+    return (
+        torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
+    )
 
 
 def interpreted() -> bool:
@@ -30,7 +32,11 @@ def interpreted() -> bool:
 
 
 def versions() -> dict[str, str]:
-    found = {"fusedlib": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {
+        "fusedlib": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     if find_spec("triton"):
         import triton  # ROCm ships it under other distribution names
 

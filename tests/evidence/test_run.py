@@ -13,7 +13,9 @@ from fusedlib.paths import PACKAGE
 
 @pytest.fixture
 def run():
-    environment = Environment("A GPU", False, {}, "fusedlib measure", "2027-01-01T00:00:00+00:00", 0)
+    environment = Environment(
+        "A GPU", False, {}, "fusedlib measure", "2027-01-01T00:00:00+00:00", 0
+    )
     bench = Bench(3e6, [Timing("case", 1, "alone", 10, {"fusedlib": [1.0, 2.0]})])
     return Run("rope", environment, {"rope": built_in_hash("rope")}, bench=bench)
 
@@ -72,7 +74,9 @@ def test_a_run_is_stale_once_its_kernel_differs(run):
         ("target.py", "0x7FC0", "0x7FC1", True),
     ],
 )
-def test_the_fingerprint_follows_only_the_code_that_a_kernel_uses(tmp_path, file, old, new, changes):
+def test_the_fingerprint_follows_only_the_code_that_a_kernel_uses(
+    tmp_path, file, old, new, changes
+):
     kernels = shutil.copytree(PACKAGE / "kernels", tmp_path / "kernels")
     source = (kernels / file).read_text()
     assert old in source

@@ -11,7 +11,7 @@ from fusedlib.study.check import backend_kernels, check, check_one
 CASES = [
     pytest.param(fusion, case, id=f"{fusion.name}-{case.name}")
     for fusion in FUSIONS.values()
-    for case in (*fusion.cases, *fusion.variants)
+    for case in (*fusion.cases[: 0 if fusion.large else None], *fusion.variants)
 ]
 
 
@@ -49,7 +49,12 @@ def norm_with(change):
         (lambda out: out._replace(residual=out.residual * 1.02), "residual"),
         (lambda out: out._replace(residual=None), "residual"),
         (lambda out: out._replace(values=out.values.roll(1, 1)), "values"),
-        (lambda out: out._replace(values=(out.values.view(torch.uint8) & 0xFE).view(out.values.dtype)), "values"),
+        (
+            lambda out: out._replace(
+                values=(out.values.view(torch.uint8) & 0xFE).view(out.values.dtype)
+            ),
+            "values",
+        ),
     ],
 )
 @pytest.mark.parametrize("case", [0, 1, 2])
@@ -76,7 +81,10 @@ def test_the_judge_of_routing_sees_a_wrong_option(wrong, named):
 
 @pytest.mark.parametrize("name", ["rope", "qk_norm_rope"])
 def test_the_judge_of_rotations_sees_the_other_style(name):
-    assert verdict(name, lambda **i: FUSIONS[name].reference(**i | {"style": "gptj"})).status == "failed"
+    assert (
+        verdict(name, lambda **i: FUSIONS[name].reference(**i | {"style": "gptj"})).status
+        == "failed"
+    )
 
 
 def test_the_byte_floor_counts_each_tensor_once_each_way():

@@ -7,7 +7,9 @@ import json
 import re
 import sys
 
+import torch
 import triton
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 from fusedlib.fusions import FUSIONS
@@ -47,6 +49,11 @@ def describe(kernel):
     }
 
 
+def on_cpu(x):
+    blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
+    return blank if x.is_floating_point() else blank.zero_()
+
+
 def main(name, thorough):
     wave = 32 if name.startswith(("sm_", "gfx11")) else 64
     target = GPUTarget("cuda", int(name[3:]), wave) if "_" in name else GPUTarget("hip", name, wave)
@@ -62,11 +69,13 @@ def main(name, thorough):
     for fusion in FUSIONS.values():
         jobs = [(case, 2) for case in fusion.cases[: None if thorough else 3]]
         jobs += [(case, 64) for case in fusion.variants]
-        jobs += [(fusion.cases[0], 4100 if fusion.name != "fp8_linear" else 64)]
+        jobs += [(fusion.cases[0], max(fusion.tokens or [4100]))]
         for case, tokens in jobs:
             timed = case in fusion.cases
             op = fusion.in_place if timed and fusion.in_place else fusion.op
-            op(**fusion.inputs(case, tokens), backend="triton")
+            # Only shapes matter, and filling real weights with random numbers takes minutes.
+            blank = tree_map_only(torch.Tensor, on_cpu, fusion.inputs(case, tokens, device="meta"))
+            op(**blank, backend="triton")
             where = {"fusion": fusion.name, "case": case.name, "timed": timed}
             report += [where | describe(kernel) for kernel in made]
             made.clear()

@@ -83,9 +83,13 @@ def test_a_bias_or_weight_written_by_the_kernel_just_before_is_never_stale():
         for name in ("ids", "normed"):
             fresh = fl.rms_norm_quant(x, ones, eps=1e-6, keep_normed=True).normed[0, -8:]
             if name == "ids":
-                seen[name] = fl.grouped_topk(zeros[:, :8], top_k=1, scoring="sigmoid", bias=fresh)[1]
+                seen[name] = fl.grouped_topk(zeros[:, :8], top_k=1, scoring="sigmoid", bias=fresh)[
+                    1
+                ]
             else:
-                seen[name] = fl.rms_norm_quant(ones[None, :8], fresh, eps=0, keep_normed=True).normed
+                seen[name] = fl.rms_norm_quant(
+                    ones[None, :8], fresh, eps=0, keep_normed=True
+                ).normed
 
     graph, found = Graph([step]), []
     for expert in [2, 5] * 500:

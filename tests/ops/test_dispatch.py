@@ -49,7 +49,9 @@ def test_one_compiled_graph_serves_any_token_count(fusion, op, case, device):
     torch._dynamo.reset()
     # Inductor's C++ for the CPU takes long to build, and has no part in an opaque op.
     compiler = "inductor" if device.type == "cuda" else "aot_eager"
-    compiled = torch.compile(lambda given: op(**given, backend="triton"), fullgraph=True, backend=compiler)
+    compiled = torch.compile(
+        lambda given: op(**given, backend="triton"), fullgraph=True, backend=compiler
+    )
     for tokens, stance in ((2, "default"), (3, "default"), (5, "fail_on_recompile")):
         before = calls[fusion.name, "triton"]
         with torch.compiler.set_stance(stance):
@@ -86,9 +88,11 @@ def strided(x):
 
 WRONG = {
     "rms_norm_quant": [
-        ("x", torch.Tensor.long), ("x", strided), ("x", torch.Tensor.tolist), ("x", lambda x: x[0, 0]),
+        ("x", torch.Tensor.long), ("x", strided), ("x", torch.Tensor.tolist),
+        ("x", lambda x: x[0, 0]),
         ("weight", lambda w: w[1:]), ("weight", lambda w: w.to("meta")), ("weight", strided),
-        ("residual", torch.Tensor.float), ("residual", lambda r: r[:1]), ("eps", -1), ("eps", "1e-6"),
+        ("residual", torch.Tensor.float), ("residual", lambda r: r[:1]), ("eps", -1),
+        ("eps", "1e-6"),
         ("eps", float("nan")), ("quant", "fp8"), ("scale", torch.ones(1)), ("scale_ub", 1.0),
         ("group_size", 64), ("scale_layout", "column"), ("ue8m0", True), ("fp8_dtype", torch.int8),
         ("backend", "cuda"), ("backend", ["triton"]),
@@ -98,14 +102,16 @@ WRONG = {
         ("kv_eps", None), ("group_size", 32), ("scale_layout", "shuffled"),
     ],
     "rope": [
-        ("positions", torch.Tensor.float), ("positions", lambda p: p[1:]), ("q", lambda q: q[..., 1:]),
-        ("q", lambda q: q[:1].expand(2, -1, -1)), ("k", lambda k: k[..., 2:]), ("k", torch.Tensor.half),
+        ("positions", torch.Tensor.float), ("positions", lambda p: p[1:]),
+        ("q", lambda q: q[..., 1:]),
+        ("q", lambda q: q[:1].expand(2, -1, -1)), ("k", lambda k: k[..., 2:]),
+        ("k", torch.Tensor.half),
         ("table", lambda t: t.repeat(1, 2)), ("table", lambda t: t[:, 1:]), ("style", "llama"),
         ("offsets", torch.zeros(3, dtype=torch.int64)),
     ],
     "qk_norm_rope": [
-        ("num_q_heads", 11), ("num_q_heads", 0), ("num_kv_heads", 1.5), ("q_weight", lambda w: w[1:]),
-        ("k_weight", torch.Tensor.float),
+        ("num_q_heads", 11), ("num_q_heads", 0), ("num_kv_heads", 1.5),
+        ("q_weight", lambda w: w[1:]), ("k_weight", torch.Tensor.float),
     ],
     "grouped_topk": [
         ("logits", lambda x: x.repeat(1, 5)), ("top_k", 0), ("top_k", 129), ("scoring", "relu"),
@@ -133,7 +139,8 @@ def test_auto_says_what_it_chose_and_why():
 
 
 def test_triton_by_name_on_the_cpu_asks_for_the_interpreter():
-    code = "import torch, fusedlib; fusedlib.grouped_topk(torch.ones(1, 2), top_k=1, scoring='softmax', backend='triton')"
+    call = "grouped_topk(torch.ones(1, 2), top_k=1, scoring='softmax', backend='triton')"
+    code = f"import torch, fusedlib; fusedlib.{call}"
     env = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert "Unavailable: backend='triton' cannot run on cpu tensors" in done.stderr

@@ -87,7 +87,8 @@ def test_a_float32_weight_is_read_as_float32(norm, make, pattern):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "qmax", "minus_zero"), [(torch.float8_e4m3fn, 448, 0x80), (torch.float8_e4m3fnuz, 224, 0)]
+    ("dtype", "qmax", "minus_zero"),
+    [(torch.float8_e4m3fn, 448, 0x80), (torch.float8_e4m3fnuz, 224, 0)],
 )
 def test_both_fp8_types_hold_the_same_bytes(norm, make, pattern, dtype, qmax, minus_zero):
     out = norm(pattern(128), fp8_dtype=dtype)

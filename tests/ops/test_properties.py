@@ -15,8 +15,12 @@ from fusedlib.study.check import check_one
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 styles = st.sampled_from(["neox", "gptj"])
 formats = st.one_of(
-    st.fixed_dictionaries({"quant": st.sampled_from(["fp8_static", "fp8_per_token", "int8_per_token"])}),
-    st.fixed_dictionaries({"quant": st.just("mxfp4"), "scale_layout": st.sampled_from(["row", "shuffled"])}),
+    st.fixed_dictionaries(
+        {"quant": st.sampled_from(["fp8_static", "fp8_per_token", "int8_per_token"])}
+    ),
+    st.fixed_dictionaries(
+        {"quant": st.just("mxfp4"), "scale_layout": st.sampled_from(["row", "shuffled"])}
+    ),
     st.fixed_dictionaries(
         {
             "quant": st.just("fp8_per_group"),
@@ -34,7 +38,9 @@ def holds(name, data, device, **params):
     before, after = data.draw(st.tuples(st.sampled_from([0, 1, 8]), st.sampled_from([0, 3, 16])))
 
     def strided(x):
-        return torch.nn.functional.pad(x, (before, after), value=9)[..., before:][..., : x.shape[-1]]
+        return torch.nn.functional.pad(x, (before, after), value=9)[..., before:][
+            ..., : x.shape[-1]
+        ]
 
     op = data.draw(st.sampled_from([fusion.op, fusion.in_place or fusion.op]))
     found = check_one(
@@ -49,7 +55,12 @@ def test_rms_norm_quant(device, data, width, format, add, gemma):
     holds("rms_norm_quant", data, device, width=width, add=add, gemma=gemma, **format)
 
 
-@given(st.data(), st.integers(1, 2000), st.integers(1, 700), formats.filter(lambda f: f["quant"] != "fp8_static"))
+@given(
+    st.data(),
+    st.integers(1, 2000),
+    st.integers(1, 700),
+    formats.filter(lambda f: f["quant"] != "fp8_static"),
+)
 def test_mla_norm_quant(device, data, q_width, kv_width, format):
     holds("mla_norm_quant", data, device, q_width=q_width, kv_width=kv_width, **format)
 
@@ -68,7 +79,9 @@ def test_qk_norm_rope(device, data, q_heads, kv_heads, pairs, style):
 
 
 @given(st.data(), st.sampled_from([1, 2, 3, 8, 40]), st.booleans(), st.booleans())
-def test_grouped_topk_equals_the_reference_on_logits_full_of_ties(device, data, groups, softmax, biased):
+def test_grouped_topk_equals_the_reference_on_logits_full_of_ties(
+    device, data, groups, softmax, biased
+):
     size = data.draw(st.integers(2, min(1024 // groups, 300)))
     kept = data.draw(st.integers(1, groups))
     torch.manual_seed(size)
@@ -88,7 +101,10 @@ def test_grouped_topk_equals_the_reference_on_logits_full_of_ties(device, data, 
 
 @pytest.mark.parametrize("width", [70000, 2**18])
 def test_the_widest_rows(device, width):
-    fusion, case = FUSIONS["rms_norm_quant"], Case("wide", {"width": width, "quant": "fp8_per_token"})
+    fusion, case = (
+        FUSIONS["rms_norm_quant"],
+        Case("wide", {"width": width, "quant": "fp8_per_token"}),
+    )
     kernel = partial(fusion.op, backend="triton")
     found = check_one(fusion, "triton", kernel, case, PLAIN, 1, torch.bfloat16, device)
     assert found.status == "passed", found.detail
