@@ -194,7 +194,7 @@ def check_rope(
         check_rows("k", k, (q.dtype,), q.device)
         if k.shape[:-2] != shape[:-2] or k.dim() < 2 or k.shape[-1] != shape[-1] or not k.shape[-2]:
             raise InputError(
-                f"k must differ from q {list(shape)} only in its heads, and have one; got {list(k.shape)}"
+                f"k must have a head, and q's other sizes {list(shape)}; got {list(k.shape)}"
             )
     return _check_angles(positions, offsets, table, style, q, 2, shape[-1], backend)
 

@@ -54,7 +54,8 @@ def dynamic_scale(amax: Tensor, format: Format, scale_ub: Tensor | None = None) 
         return torch.where(amax.isfinite(), bits.view(torch.float32), torch.nan)
     if scale_ub is not None:
         amax = torch.minimum(amax, scale_ub.reshape(()))
-    scale = (amax / format.qmax).clamp(min=format.min_scale).float()
+    # On a GPU, torch turns division by a Python number into a product, which rounds differently.
+    scale = (amax / torch.full_like(amax, format.qmax)).clamp(min=format.min_scale).float()
     if format.ue8m0:
         power = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         return torch.where(scale.isnan(), scale, power)

@@ -78,6 +78,7 @@ def _embedded(before: int, after: int) -> Callable[[Tensor], Tensor]:
 
 def _far_apart(x: Tensor) -> Tensor:
     """Rows 2**30 elements apart. On the CPU, only the pages that are written take memory."""
+    torch.cuda.empty_cache()  # or buffers of other dtypes would pile up
     row = x[0].contiguous()
     buffer = x.new_empty((len(x) - 1) * HUGE_STRIDE + row.numel())
     return buffer.as_strided(x.shape, (HUGE_STRIDE, *row.stride())).copy_(x)

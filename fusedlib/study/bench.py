@@ -66,6 +66,7 @@ def _work(points: Sequence[Point]) -> list[list[Timing]]:
             for adapter in point.adapters().values():
                 with suppress(Exception):  # time_point meets it again, and records it
                     adapter(**point.inputs())()
+            torch.cuda.empty_cache()
     with gpu_turn(timed=True):
         return [time_point(point) for point in _progress(points, "time")]
 
