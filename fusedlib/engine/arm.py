@@ -39,12 +39,11 @@ class Arm:
             raise InputError(f"{min(rotating)} matched no layer: {other} does every rotation")
         if {"rope", "qk_norm_rope"} <= ops.keys() and "qk_norm_rope" in engine.fusions:
             raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
-        with_vllm = best_peers and engine.graphed and vllm.available()
-        self.engine, self.switches = engine, Switches(ops, with_vllm=with_vllm)
+        self.engine, self.switches = engine, Switches(ops, best_peers=best_peers)
         self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
         if best_peers:
-            whose = "vLLM's" if with_vllm else "PyTorch's, since vLLM's kernels cannot run here"
-            self._notes.append(f"The peers' QK-norm with RoPE, and their cache write, are {whose}.")
+            large = "vLLM's SiLU-mul + quant for large batches" if vllm.available() else "no vLLM"
+            self._notes.append(f"Peers between the GEMMs: Inductor, and {large}.")
         self.runner = Runner(
             engine.decoder, self.switches, engine.slots, engine.row_multiple, engine.graphed
         )

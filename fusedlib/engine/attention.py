@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.engine import unfused
-from fusedlib.engine.cache import Batch
+from fusedlib.engine.cache import Batch, Cache
 from fusedlib.engine.switches import Switches
 from fusedlib.engine.weights import Norm, Weights
 from fusedlib.reference.formats import Quantized
@@ -15,9 +15,9 @@ from fusedlib.reference.formats import Quantized
 class Attention:
     """Grouped-query attention, with q, k and v from one GEMM."""
 
-    def __init__(self, module: Any, weights: Weights, table: Tensor, cache: Tensor) -> None:
+    def __init__(self, module: Any, weights: Weights, table: Tensor, cache: Cache) -> None:
         self.table, self.cache, self.scale = table, cache, module.scaling
-        self.head_dim, self.kv_heads = module.head_dim, cache.shape[1]
+        self.head_dim, self.kv_heads = module.head_dim, cache.keys.shape[1]
         self.heads = module.q_proj.out_features // self.head_dim
         self.input = weights.linear(module.q_proj, module.k_proj, module.v_proj)
         self.output = weights.linear(module.o_proj)
@@ -52,7 +52,7 @@ class Attention:
             q, k = switches.rotate(batch.positions, qkv, self.table, self.heads, None)
             q_norm, k_norm = self.norms_after
             q, k = unfused.norm(q, **q_norm._asdict()), unfused.norm(k, **k_norm._asdict())
-            batch.write(self.cache, k, qkv[:, -self.kv_heads :])
+            batch.write(self.cache, qkv[:, -self.kv_heads :], k)
         else:
             q = switches.rotate_and_cache(batch, qkv, self.table, self.norm_before, self.cache)
         return switches.linear(self.output, batch.attend(self.cache, q, self.scale))
@@ -61,7 +61,7 @@ class Attention:
 class LatentAttention:
     """DeepSeek's MLA. Keys and values are cached per head, since fused attention needs them so."""
 
-    def __init__(self, module: Any, weights: Weights, table: Tensor, cache: Tensor) -> None:
+    def __init__(self, module: Any, weights: Weights, table: Tensor, cache: Cache) -> None:
         self.table, self.cache, self.scale = table, cache, module.scaling
         self.heads, self.unrotated = module.num_heads, module.qk_nope_head_dim
         self.style = "gptj" if getattr(module.config, "rope_interleave", True) else "neox"
@@ -102,5 +102,7 @@ class LatentAttention:
             batch.positions, q, k_tail[:, None], self.table, self.style
         )
         kv = self.kv_up(latent).unflatten(1, (self.heads, -1))
-        batch.write(self.cache, kv[..., : self.unrotated], k_tail, kv[..., self.unrotated :])
-        return switches.linear(self.output, batch.attend(self.cache, q, self.scale))
+        v = kv[..., self.unrotated :]
+        batch.write(self.cache, v, kv[..., : self.unrotated], k_tail)
+        out = batch.attend(self.cache, q, self.scale)
+        return switches.linear(self.output, out[..., -v.shape[-1] :])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusedlib.engine import unfused
+
 
 def entry_shape(attention: Any) -> tuple[int, int]:
     """The heads that a transformers attention module caches, and a key's plus a value's width."""
@@ -15,10 +17,28 @@ def entry_shape(attention: Any) -> tuple[int, int]:
     return attention.k_proj.out_features // attention.head_dim, 2 * attention.head_dim
 
 
-def empty_cache(attention: Any, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A layer's cache, [rows, heads, key | value]. Each head's rows are adjacent in memory."""
+class Cache(NamedTuple):
+    """A layer's keys and values, [rows, heads, width]. Each head's rows are adjacent in memory."""
+
+    keys: Tensor
+    values: Tensor
+
+
+def empty_cache(attention: Any, rows: int, dtype: torch.dtype, device: torch.device) -> Cache:
     heads, width = entry_shape(attention)
-    return torch.zeros(heads, rows, width, dtype=dtype, device=device).transpose(0, 1)
+
+    def zeros(width: int) -> Tensor:
+        strides = (width, rows * width, 1)
+        return torch.empty_strided(
+            (rows, heads, width), strides, dtype=dtype, device=device
+        ).zero_()
+
+    if not hasattr(attention, "kv_b_proj"):
+        return Cache(zeros(width // 2), zeros(width // 2))
+    # Fused attention wants values as wide as keys. MLA's are narrower, so they are read with the
+    # end of the key in front.
+    entries, key_width = zeros(width), attention.qk_head_dim
+    return Cache(entries[..., :key_width], entries[..., -key_width:])
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -51,25 +71,22 @@ class Batch:
         self.queries = 1 if decode else len(positions)
         self._made: dict[tuple[int, ...], Spans] = {}
 
-    def write(self, cache: Tensor, *entry: Tensor) -> None:
-        """Cache the parts of each token's entry side by side."""
-        places = cache.split([part.shape[-1] for part in entry], -1)
-        for place, part in zip(places, entry, strict=True):
+    def write(self, cache: Cache, value: Tensor, *key: Tensor) -> None:
+        """Cache each token's value, and the parts of its key side by side."""
+        places = cache.keys.split([part.shape[-1] for part in key], -1)
+        for place, part in zip(places, key, strict=True):
             place[self.rows] = part
+        cache.values[..., -value.shape[-1] :][self.rows] = value
 
-    def attend(self, cache: Tensor, q: Tensor, scale: float) -> Tensor:
+    def attend(self, cache: Cache, q: Tensor, scale: float) -> Tensor:
         """q is [tokens, heads, width]."""
-        # Fused attention wants values as wide as keys. MLA's are narrower, so they are read with
-        # the end of the key in front, and that part of the output is dropped.
-        width = q.shape[-1]
-        keys, values = cache[..., :width], cache[..., -width:]
         if not has_flash(q.device, q.dtype):
             attention = self._one_by_one
-        elif self.queries == 1 and q.shape[1] > cache.shape[1]:
+        elif self.queries == 1 and q.shape[1] > cache.keys.shape[1]:
             attention = self._by_key_head
         else:
             attention = self._by_sequence
-        return attention(q, keys, values, scale)[..., width - cache.shape[-1] :]
+        return attention(q, *cache, scale)
 
     def _by_sequence(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         spans = self._spans(1, 0, self.queries, 0)
@@ -85,7 +102,7 @@ class Batch:
         keys, values = (x.transpose(0, 1).view(-1, 1, width) for x in (keys, values))
         if tokens * key_heads < _split_below(q.device):  # it splits keys only for packed queries
             spans = self._spans(key_heads, rows, key_heads, 1)
-            packed = q.reshape(-1, group, width)
+            packed = (q if q.is_contiguous() else unfused.dense(q)).view(-1, group, width)
             out = _flash(packed, keys, values, spans, 1, self.slot_rows, False, scale)
             return out.reshape(q.shape)
         # A group's heads are its queries. Any k and v between tokens ride along with the last.

@@ -92,7 +92,7 @@ class Engine:
     def arm(self, ops: Ops | None = None, *, best_peers: bool = False) -> Arm:
         """The model with each fusion in `ops` done by its callable; with none, the off arm.
 
-        `best_peers` gives the rest to vLLM's kernels wherever they beat Inductor's.
+        `best_peers` makes the rest the fastest mix of Inductor's kernels and vLLM's.
         """
         return Arm(self, ops or {}, best_peers)
 

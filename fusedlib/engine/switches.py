@@ -12,14 +12,14 @@ from torch import Tensor
 from fusedlib import ops as public
 from fusedlib import reference
 from fusedlib.engine import unfused
-from fusedlib.engine.cache import Batch
+from fusedlib.engine.cache import Batch, Cache
 from fusedlib.engine.linear import Fp8Linear, Linear
 from fusedlib.engine.weights import Norm
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER
 from fusedlib.ops.linear import KERNEL_TOKENS
 from fusedlib.peers import vllm
-from fusedlib.peers.calls import RopeCache
+from fusedlib.peers.calls import Activation
 from fusedlib.reference.formats import Format, Quantized
 
 Ops = Mapping[str, Callable[..., Any]]
@@ -37,8 +37,8 @@ PUBLIC_OPS = {
     "silu_mul_quant": "silu_mul_quant",
     "fp8_linear": "fp8_linear",
 }
-_VLLM_FUSED_TOKENS = 64
-"""On an H100, vLLM's one kernel for all three beats its two up to about this many tokens."""
+_INDUCTOR_SILU_TOKENS = 64
+"""On an H100, Inductor's SiLU-mul + quant beats vLLM's at 32 tokens, and loses at 256."""
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -91,11 +91,12 @@ def _site(*fusions: str) -> Callable[[Method], Method]:
 class Switches:
     """Sends each site to its fused op if `ops` has one, and else down the unfused path.
 
-    With `with_vllm`, that path takes vLLM's kernels for the QK-norm, RoPE and the cache write.
+    With `best_peers`, that path compiles the QK-norm, RoPE and the cache write together,
+    and gives a large batch's SiLU-mul + quant to vLLM's kernels where they are installed.
     """
 
-    def __init__(self, ops: Ops, traced: Iterable[str] = (), with_vllm: bool = False) -> None:
-        self.ops, self.with_vllm = dict(ops), with_vllm
+    def __init__(self, ops: Ops, traced: Iterable[str] = (), best_peers: bool = False) -> None:
+        self.ops, self.best_peers = dict(ops), best_peers
         self.launches: Counter[str] = Counter()
         self.traced = set(traced)
         self.trace: list[Callable[[], Any]] = []
@@ -138,31 +139,30 @@ class Switches:
     def _quantize(self, x: Tensor, format: Format, gated: bool) -> Quantized:
         if "silu_mul_quant" in self.ops:
             return self._fused("silu_mul_quant", x.flatten(1), gated=gated, **_keywords(format))
+        large = x.is_cuda and len(x) > _INDUCTOR_SILU_TOKENS
+        if self.best_peers and large and gated and not format.group:
+            with suppress(Unavailable):  # vLLM is missing, or lacks this width
+                return vllm.unfused_silu_mul_quant(Activation(x, format))()
         return (unfused.silu_mul if gated else unfused.quant)(x, format=format)
 
     @_site("rope_cache")
     def rotate_and_cache(
-        self, batch: Batch, qkv: Tensor, table: Tensor, norm: Norm | None, cache: Tensor
+        self, batch: Batch, qkv: Tensor, table: Tensor, norm: Norm | None, cache: Cache
     ) -> Tensor:
         """As `rotate`, but k goes into the cache with v, and only q is returned."""
-        kv_heads = cache.shape[1]
+        kv_heads = cache.keys.shape[1]
         q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-        tensors = (batch.positions, q, k, v, table, *cache[:, None].chunk(2, -1), batch.rows)
-        options: dict[str, Any] = {"style": "neox"}
+        options: dict[str, Any] = {"style": "neox", "table": table}
+        options |= {"key_cache": cache.keys, "value_cache": cache.values}
         if norm:
             options |= {"q_weight": norm.weight[0], "k_weight": norm.weight[-1], "eps": norm.eps}
         if "rope_cache" in self.ops:
-            return self._fused("rope_cache", *tensors, **options)[0]
-        call = RopeCache(*tensors, **options)
-        if self.with_vllm and norm:
-            few = len(q) <= _VLLM_FUSED_TOKENS
-            with suppress(Unavailable):  # a head size that vLLM lacks
-                return (vllm.fused_rope_cache if few else vllm.unfused_rope_cache)(call)()[0]
-        q, call.k = self.rotate(batch.positions, qkv, table, q.shape[1], norm)
-        if self.with_vllm:  # with no norm, Inductor's RoPE is faster than vLLM's
-            vllm.write_cache(call)()
-        else:
-            batch.write(cache, call.k, v)
+            options["slots"] = batch.rows
+            return self._fused("rope_cache", batch.positions, q, k, v, **options)[0]
+        if self.best_peers:
+            return unfused.rope_cache(batch.positions, qkv, batch.rows, **options)
+        q, k = self.rotate(batch.positions, qkv, table, q.shape[1], norm)
+        batch.write(cache, v, k)
         return q
 
     @_site("rope", "qk_norm_rope")

@@ -5,7 +5,7 @@ A whole model would take minutes to compile, and Inductor fuses across no GEMM o
 """
 
 from collections.abc import Callable
-from functools import cache, reduce, wraps
+from functools import cache, partial, reduce, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -22,25 +22,25 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled(function: Callable[P, T], **options: Any) -> Callable[P, T]:
     """Positional arguments are tensors [tokens, ...]; keywords keep their shape or value."""
 
     @wraps(function)
     def call(*tensors: Any, **constants: Any) -> T:
-        run = inductor(function) if tensors[0].is_cuda else function
+        run = inductor(function, **options) if tensors[0].is_cuda else function
         return run(*tensors, **constants)
 
     return call
 
 
 @cache
-def inductor(function: Callable[..., T]) -> Callable[..., T]:
+def inductor(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`function` compiled with only the first dimension of its positional arguments left open."""
     from torch import _dynamo
     from torch.fx.experimental import _config as shapes
 
     # A graph holds a kernel or two, so a pool of compiling processes costs more than it saves.
-    options: dict[str, Any] = {"compile_threads": 1}
+    options["compile_threads"] = 1
     optimized = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def call(*tensors: Tensor, **constants: Any) -> T:
@@ -51,6 +51,12 @@ def inductor(function: Callable[..., T]) -> Callable[..., T]:
             return optimized(*tensors, **constants)
 
     return call
+
+
+@compiled
+def dense(x: Tensor) -> Tensor:
+    """Inductor's copy of a few rows is faster than eager PyTorch's."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 @compiled
@@ -86,6 +92,14 @@ def rope(positions: Tensor, heads: Tensor, *, table: Tensor) -> Tensor:
 
 
 norm_rope = compiled(forms.norm_rope)
+
+
+@partial(compiled, **forms.OPTIONS)
+def rope_cache(positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any) -> Tensor:
+    """Only q is returned, so k is stored nowhere but in the cache."""
+    kv_heads = options["key_cache"].shape[1]
+    heads = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    return forms.rope_cache(positions, *heads, slots=slots, **options)[0]
 
 
 @compiled

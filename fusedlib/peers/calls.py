@@ -173,8 +173,8 @@ class RopeCache:
         adjacent = gaps == [q_heads * head_dim, kv_heads * head_dim] and v.shape == k.shape
         need(adjacent and strides == {(q.stride(0), head_dim)}, f"{title} needs packed qkv")
         qkv = q.as_strided((tokens, (q_heads + 2 * kv_heads) * head_dim), (q.stride(0), 1))
-        norm: Any = (self.q_weight, self.k_weight, q_heads, kv_heads, self.eps)
-        return NormRope(self.positions, qkv, self.table, *norm, self.style)
+        norm: Any = (self.q_weight, self.k_weight, q_heads, kv_heads, self.eps, self.style)
+        return NormRope(self.positions, qkv, self.table, *norm)
 
 
 @dataclass

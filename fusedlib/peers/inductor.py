@@ -14,7 +14,7 @@ from fusedlib.peers.calls import RopeCache
 from fusedlib.peers.loading import loader, need
 from fusedlib.reference import activation, norm, routing
 
-_OPTIONS = {
+OPTIONS = {
     "combo_kernels": True,  # independent work, such as q and k, shares one launch
     "triton.enable_pdl": True,
     "assert_indirect_indexing": False,  # no other peer checks its positions
@@ -80,7 +80,7 @@ def rope_cache(
     k_weight: Tensor | None = None,
     eps: float = 0.0,
 ) -> tuple[Tensor, ...]:
-    """New q and k, and paged caches of their dtype, with a slot for every token."""
+    """New q and k, and caches of their dtype, with a slot for every token."""
 
     def turned(x: Tensor, weight: Tensor | None) -> Tensor:
         if weight is None:
@@ -89,7 +89,8 @@ def rope_cache(
         return norm_rope(positions, x, table=table, weight=rows, eps=eps, style=style)
 
     q, k = turned(q, q_weight), turned(k, k_weight)
-    places = slots // key_cache.shape[1], slots % key_cache.shape[1]
+    size = key_cache.shape[1]
+    places = (slots // size, slots % size) if key_cache.dim() == 4 else (slots,)
     key_cache[places], value_cache[places] = k, v
     return q, k, key_cache, value_cache
 
@@ -152,7 +153,7 @@ def _rotate(x: Tensor, angles: Tensor, style: str) -> Tensor:
 
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False, options=dict(_OPTIONS))
+    return torch.compile(function, fullgraph=True, dynamic=False, options=dict(OPTIONS))
 
 
 @contextmanager
@@ -185,8 +186,7 @@ def _adapter(function: Callable[..., Any]) -> Adapter:
 def _rope_cache_adapter(*args: Any, **options: Any) -> Callable[[], Any]:
     load()
     call = RopeCache(*args, **options)
-    plain = call.k_scale is None and call.key_cache.dim() == 4
-    need(plain, "Inductor is timed with paged caches of q's dtype")
+    need(call.k_scale is None, "Inductor is timed with caches of q's dtype")
     need(int((call.slots >= 0).sum()) == len(call.q), "Inductor cannot skip a padding token")
     return _adapter(rope_cache)(*args, **options)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from statistics import median
+from typing import Any
 
 import torch
 
-from fusedlib.engine import Engine, Ops, model_config, model_names
+from fusedlib.engine import Engine, model_config, model_names
 from fusedlib.engine.linear import Fp8Linear
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import Logits, Step
@@ -43,9 +44,9 @@ class LayerStudy(ModelStudy):
         timers = [timer(arms | stages, batch, STEP_CONTEXT) for batch in batches]
         self._unfusable = {batch: _unfusable(engine, batch) for batch in batches}
 
-        name, options = self.options.speed_model, self.options
+        name = self.options.speed_model
         wide = self._cut(name, CUT_LAYERS, slots=max(LARGE_BATCHES), context=LARGE_CONTEXT)
-        wide_arms = off_and_on(wide, self._on(wide, options.backend or "auto"))
+        wide_arms = off_and_on(wide, self._on(wide, "auto"))
         timers += [timer(wide_arms, batch, LARGE_CONTEXT) for batch in LARGE_BATCHES]
         return [*timers, timer(arms, 1, STEP_CONTEXT, prefill=True)]
 
@@ -67,17 +68,17 @@ class LayerStudy(ModelStudy):
         prompts, tokens = (4, 9) if engine.device.type == "cpu" else (32, KERNEL_TOKENS)
         if (tokens := options.logit_tokens or tokens) > KERNEL_TOKENS:
             raise InputError(f"logit_tokens: fp8_linear's kernel takes at most {KERNEL_TOKENS}")
-        ops: Ops = self._on(engine, "triton")
+        ops = self._on(engine, "triton")
         arms = off_and_on(engine, ops)
         yield measure_against_float32(
             build(quant=None, dtype=torch.float32), arms["on"], arms["off"],
             prompts=options.logit_prompts or prompts, tokens=tokens,
         )  # fmt: skip
 
-    def _cut(self, name: str, most_layers: int, **settings: object) -> Engine:
+    def _cut(self, name: str, most_layers: int, **settings: Any) -> Engine:
         """A seeded model keeps only its first layers; any other stays whole."""
         options = self.options
-        chosen: dict = {"quant": options.quant, "dtype": options.dtype, "seed": options.seed}
+        chosen: dict[str, Any] = {key: getattr(options, key) for key in ("quant", "dtype", "seed")}
         if name in model_names():
             layers = options.layers or model_config(name).num_hidden_layers
             chosen["layers"] = min(layers, most_layers)
@@ -96,7 +97,7 @@ def _unfusable(engine: Engine, batch: int) -> dict[str, Prepare]:
     """Graphs of the two parts of a step that every arm runs alike."""
     decoder, step = engine.decoder, decode_batch(engine, batch, STEP_CONTEXT)
     blocks, hidden = [layer.attention for layer in decoder.layers], decoder.embedding[:batch]
-    q = hidden.new_empty(len(step.rows), blocks[0].heads, blocks[0].cache.shape[2] // 2).normal_()
+    q = hidden.new_empty(len(step.rows), blocks[0].heads, blocks[0].cache.keys.shape[2]).normal_()
     return {
         "attention": alone(lambda: [step.attend(b.cache, q, b.scale) for b in blocks]),
         "head": alone(lambda: decoder.scores(hidden).argmax(-1)),

@@ -76,7 +76,8 @@ class StepTimer:
     def measure(self, rounds: int) -> Step:
         check_positive(rounds=rounds)
         for layer in self.on.engine.decoder.layers:
-            layer.attention.cache.normal_()
+            for part in layer.attention.cache:
+                part.normal_()
         us = interleave(self._steps, rounds)
         sites = map(median, interleave(self._sites, rounds).values()) if self._sites else ()
         unfused, fused = list(sites) or (None, None)
@@ -171,7 +172,7 @@ def _loaded(run: Callable[[], object], prepare: Prepare) -> Prepare:
 
 def _sites_alone(arm: Arm, ops: Ops, batch: int, context: int) -> Prepare:
     """A graph of only the work that `ops` replace, as this arm does it, on a step's tensors."""
-    switches = Switches(arm.switches.ops, ops, arm.switches.with_vllm)
+    switches = Switches(arm.switches.ops, ops, arm.switches.best_peers)
     step = decode_batch(arm.engine, batch, context)
     arm.engine.decoder.hidden(
         torch.arange(len(step.rows), device=arm.engine.device) % arm.engine.vocab_size,

@@ -59,6 +59,13 @@ def test_above_64_tokens_the_gemms_are_the_off_arms_and_silu_moves_to_the_quanti
     torch.testing.assert_close(logits, engine.arm().logits(list(range(65))))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "glm4_moe"])
+def test_the_best_mix_of_peers_computes_what_the_off_arm_does(family, tiny):
+    engine = Engine(tiny(family), quant=None, **EXACT)
+    logits = engine.arm(best_peers=True).logits([5, 9, 2])
+    torch.testing.assert_close(logits, engine.arm().logits([5, 9, 2]), rtol=1e-4, atol=1e-4)
+
+
 def test_all_still_means_the_first_five(tiny):
     assert Engine(tiny("qwen3"), **EXACT).fusions == ["rms_norm_quant", "qk_norm_rope"]
 
@@ -83,7 +90,7 @@ def plain_flash(q, keys, values, spans, most_queries, most_keys, causal, scale):
 @pytest.mark.parametrize("other_heads", [0, 4])
 def test_attention_by_key_head_equals_attention_by_sequence(split_below, other_heads, monkeypatch):
     torch.manual_seed(0)
-    entries = torch.randn(2, 41, 16).transpose(0, 1)
+    entries = cache.Cache(*torch.randn(2, 2, 41, 8).transpose(1, 2))
     q = torch.randn(3, 6 + other_heads, 8)[:, :6]
     batch = cache.Batch(torch.tensor([4, 0, 9]), torch.tensor([2, 0, 3]), 10, decode=True)
     expected = batch.attend(entries, q, 0.3)
@@ -104,8 +111,8 @@ def test_ten_thousand_replays_of_a_chain_give_no_stale_or_differing_bit():
     )  # fmt: skip
     engine, variants = Engine(config, slots=8, context=256, chunk=256), 7
     layers, switches = engine.decoder.layers, engine.arm(fused_ops("decode_layer")).switches
-    for layer in layers:
-        layer.attention.cache.normal_()
+    for part in (part for layer in layers for part in layer.attention.cache):
+        part.normal_()
     batch = decode_batch(engine, 8, 200)
     inputs = torch.randn(variants, 9, 2048, device="cuda", dtype=torch.bfloat16)
     static = inputs[0].clone()

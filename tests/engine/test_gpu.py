@@ -25,7 +25,12 @@ def test_graphed_serving_picks_the_cpus_best_tokens(family, quant, changes, tiny
     engine = Engine(model, device="cuda", **options)
     prompts = [torch.randint(96, (length,)).tolist() for length in (300, 1, 37, 256, 9)]
 
-    for arm in (engine.arm(), engine.arm(fused_ops(engine.fusions))):
+    chained = (
+        [engine.arm(best_peers=True), engine.arm(fused_ops("decode_layer"))]
+        if family == "qwen3"
+        else []
+    )
+    for arm in (engine.arm(), *chained, engine.arm(fused_ops(engine.fusions))):
         for prompt, tokens in zip(prompts, arm.generate(prompts, 8), strict=True):
             expected = cpu.logits(prompt + tokens[:-1])
             error = arm.logits(prompt + tokens[:-1]).cpu() - expected
