@@ -55,16 +55,22 @@ def is_rotary(module: nn.Module) -> bool:
     return type(module).__name__.endswith("RotaryEmbedding")
 
 
-def rope_inputs(layer: Any) -> tuple[Tensor, str]:
-    """A RoPE layer's table and style. Scaled kinds differ only in how they fill the table."""
+def rope_inputs(layer: Any, *also: str) -> tuple[Callable[[], Tensor], str]:
+    """A way to read a RoPE layer's table, which an engine may regrow, and its style.
+
+    Scaled kinds differ only in how they fill the table.
+    also: further classes whose `forward_native` the caller can follow.
+    """
     arithmetic = definer(layer, "forward_native") or definer(layer, "forward")
     if arithmetic == "Phi3LongRoPEScaledRotaryEmbedding" and hasattr(layer, "use_long_rope"):
         start = layer.original_max_position_embeddings * layer.use_long_rope
-        return layer.long_short_cos_sin_cache[start:], "neox"
-    plain = arithmetic in ("RotaryEmbedding", "DeepseekScalingRotaryEmbedding")
+        return lambda: layer.long_short_cos_sin_cache[start:], "neox"
+    if type(layer).__module__.startswith("transformers."):
+        raise Left("the engine runs transformers' code for this model, whose RoPE is no layer")
+    plain = arithmetic in ("RotaryEmbedding", "DeepseekScalingRotaryEmbedding", *also)
     if not plain or definer(layer, "forward") not in ("CustomOp", "BaseFusedOp"):
         raise Left(f"{type(layer).__name__} does not turn leading channels by one table row")
-    return layer.cos_sin_cache, "neox" if layer.is_neox_style else "gptj"
+    return lambda: layer.cos_sin_cache, "neox" if layer.is_neox_style else "gptj"
 
 
 def rotate(

@@ -4,7 +4,9 @@ import json
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,16 +26,16 @@ class Switches(NamedTuple):
 
     def require(self, working: Iterable[str], report: Report) -> None:
         """Stop unless the fusions that were asked for are among those that work."""
-        missing = [name for name in self.fusions if name not in set(working)]
+        working = set(working)
+        missing = [name for name in self.fusions if name not in working]
         if missing and (self.strict or missing == self.fusions):
-            left = Report(site for site in report.left if site.fusion in missing)
-            why = left or "The model has no such layer that fusedlib knows."
-            raise Unavailable(f"FUSEDLIB_FUSIONS: cannot hook {', '.join(missing)}. {why}")
+            reasons = {site.reason: site for site in report.left if site.fusion in missing}
+            why = "; ".join(f"at {site.where}, {reason}" for reason, site in reasons.items())
+            why = why or "the model has no such layer that fusedlib knows"
+            raise Unavailable(f"FUSEDLIB_FUSIONS: cannot hook {', '.join(missing)}: {why}")
 
-    def launches(self) -> dict[str, int]:
-        """This process's kernel launches by fusion. The plain PyTorch back end is no kernel."""
-        from fusedlib.ops import calls
-
+    def launches(self, calls: Counter[tuple[str, str]]) -> dict[str, int]:
+        """Kernel launches by fusion. The plain PyTorch back end is no kernel."""
         counts = {name: calls[name, "triton"] + calls[name, "aiter"] for name in self.fusions}
         used = {name: count for name, count in counts.items() if count}
         return used if used and not self.strict else counts
@@ -41,9 +43,11 @@ class Switches(NamedTuple):
     def publish(self) -> None:
         """Keep $FUSEDLIB_CALLS_DIR/<pid>.json up to date, from a thread."""
         if folder := os.environ.get("FUSEDLIB_CALLS_DIR"):
-            path = Path(folder, f"{os.getpid()}.json")
-            write_text(path, json.dumps(self.launches()))  # a bad folder stops the start-up
-            threading.Thread(target=_follow, args=(path, self.launches), daemon=True).start()
+            from fusedlib.ops import calls
+
+            path, read = Path(folder, f"{os.getpid()}.json"), partial(self.launches, calls)
+            write_text(path, json.dumps(read()))  # a bad folder stops the start-up
+            threading.Thread(target=_follow, args=(path, read), daemon=True).start()
 
 
 def read_switches() -> Switches | None:

@@ -21,7 +21,7 @@ from fusedlib.plugins.sites import Left
 def rope(layer: Any, backend: str) -> bool:
     if not is_rotary(layer):
         return False
-    rope_inputs(layer)
+    table, style = rope_inputs(layer)
 
     def forward(
         original: Any,
@@ -35,9 +35,8 @@ def rope(layer: Any, backend: str) -> bool:
             if not torch.compiler.is_compiling():
                 warnings.warn("fusedlib leaves RoPE that also writes the KV cache", stacklevel=2)
             return original(positions, query, key, offsets, fused_set_kv_buffer_arg)
-        table, style = rope_inputs(layer)
         return rotate(
-            ops.rope_, positions, query, key, table, layer.head_size, offsets, style=style,
+            ops.rope_, positions, query, key, table(), layer.head_size, offsets, style=style,
             backend=backend,
         )  # fmt: skip
 
@@ -48,11 +47,12 @@ def rope(layer: Any, backend: str) -> bool:
 def qk_norm_rope(layer: Any, backend: str) -> bool:
     if not all(hasattr(layer, name) for name in ("q_norm", "k_norm", "rotary_emb")):
         return False
+    check_plain_norms(layer.q_norm, layer.k_norm)
+    table, style = rope_inputs(layer.rotary_emb)
 
     def split(qkv: Tensor, positions: Tensor) -> Any:
-        table, style = rope_inputs(layer.rotary_emb)
         ops.qk_norm_rope_(
-            positions, qkv, table, layer.q_norm.weight, layer.k_norm.weight,
+            positions, qkv, table(), layer.q_norm.weight, layer.k_norm.weight,
             num_q_heads=layer.num_heads, num_kv_heads=layer.num_kv_heads,
             eps=layer.q_norm.variance_epsilon, style=style, backend=backend,
         )  # fmt: skip
@@ -75,8 +75,6 @@ def qk_norm_rope(layer: Any, backend: str) -> bool:
         ("Glm4MoeAttention", "forward_prepare", glm4_moe),
     ):
         if definer(layer, method) == owner:
-            check_plain_norms(layer.q_norm, layer.k_norm)
-            rope_inputs(layer.rotary_emb)
             setattr(layer, method, hook)
             return True
     raise Left(f"{type(layer).__name__} is not the attention of Qwen3, Qwen3-MoE or GLM-4 MoE")

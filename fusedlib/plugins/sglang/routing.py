@@ -43,7 +43,8 @@ def grouped_topk(layer: Any, backend: str) -> bool:
     # A copy, since the experts read the original to learn whether the factor is still to apply.
     config.fusedlib = replace(
         config, use_grouped_topk=False, custom_routing_function=route,
-        apply_routed_scaling_factor_on_output=False, routed_scaling_factor=None if scaled else factor,
+        apply_routed_scaling_factor_on_output=False,
+        routed_scaling_factor=None if scaled else factor,
     )  # fmt: skip
     return True
 

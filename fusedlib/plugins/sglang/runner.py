@@ -26,7 +26,7 @@ HOOKS = {
 
 
 def install(switches: Switches) -> None:
-    hooks: dict[str, Any] = {LOAD_MODEL: partial(_load_model, switches)}
+    hooks: dict[str, Any] = {LOAD_MODEL: partial(load_model, switches)}
     if "grouped_topk" in switches.fusions:
         hooks[SELECT_EXPERTS] = routing.select_experts
     for target, hook in hooks.items():
@@ -37,7 +37,7 @@ def install(switches: Switches) -> None:
         HookRegistry.register(target, hook, HookType.AROUND)
 
 
-def _load_model(switches: Switches, original: Any, runner: Any) -> None:
+def load_model(switches: Switches, original: Any, runner: Any) -> None:
     original(runner)
     report = hook_model(runner.model, HOOKS, switches)
     if not runner.is_draft_worker:  # a draft model may lack what its target has

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
 
 from fusedlib import ops
@@ -22,11 +23,14 @@ from fusedlib.plugins.layers import (
 from fusedlib.plugins.sites import Left
 from fusedlib.reference.formats import Quantized
 
+_MROPE = "MRotaryEmbedding"
+
 
 def rope(layer: Any, backend: str) -> bool:
     if not is_rotary(layer):
         return False
-    rope_inputs(layer)
+    read_table, style = rope_inputs(layer, _MROPE)
+    axes = _axes(layer) if definer(layer, "forward_native") == _MROPE else None
     # Eager callers may count on q and k changing in place; compiled ones only if the class says so.
     in_place = hasattr(layer, "rope_is_inplace")
     in_place_compiled = in_place and layer.rope_is_inplace and layer.enabled()
@@ -35,7 +39,10 @@ def rope(layer: Any, backend: str) -> bool:
         positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
     ) -> Any:
         mutate = in_place_compiled if torch.compiler.is_compiling() else in_place
-        table, style = rope_inputs(layer)
+        table = read_table()
+        if axes is not None and positions.dim() == 2:
+            table = table.gather(0, positions[axes].T).contiguous()  # a row for each token
+            positions = torch.arange(len(table), device=table.device)
         return rotate(
             ops.rope_ if mutate else ops.rope, positions, query, key, table, layer.head_size,
             offsets, style=style, backend=backend,
@@ -43,6 +50,14 @@ def rope(layer: Any, backend: str) -> bool:
 
     layer.forward = forward
     return True
+
+
+def _axes(layer: Any) -> Tensor:
+    """For each column of an M-RoPE table, which of time, height and width picks its row."""
+    sections, axes = layer.mrope_section, torch.arange(3, device=layer.cos_sin_cache.device)
+    if layer.mrope_interleaved:
+        return apply_interleaved_rope(axes[:, None].expand(3, sum(sections)), sections).repeat(2)
+    return torch.cat([axes.new_full((size,), axis) for axis, size in enumerate(sections)] * 2)
 
 
 def grouped_topk(runner: Any, backend: str) -> bool:
@@ -135,7 +150,12 @@ def _format(quantiser: Any) -> dict[str, Any]:
     if deep_gemm and DeepGemmQuantScaleFMT.from_oracle() == DeepGemmQuantScaleFMT.UE8M0:
         raise Left("DeepGEMM wants packed UE8M0 scales")
     layout = scale_layout(quantiser.column_major_scales, quantiser.tma_aligned_scales)
-    return dict(quant="fp8_per_group", group_size=shape.col, scale_layout=layout, ue8m0=ue8m0)
+    return {
+        "quant": "fp8_per_group",
+        "group_size": shape.col,
+        "scale_layout": layout,
+        "ue8m0": ue8m0,
+    }
 
 
 def scale_layout(column_major: bool, tma_aligned: bool) -> str:

@@ -15,7 +15,7 @@ from fusedlib.plugins.compile import FusionPass
 from fusedlib.plugins.compile.editor import Editor
 from fusedlib.plugins.compile.graph import aten, calls, equal, peel, source, value, window
 from fusedlib.plugins.compile.norm import find_norm
-from fusedlib.plugins.compile.quant import _fuse, norm_quant
+from fusedlib.plugins.compile.quant import fuse_site, norm_quant
 from fusedlib.plugins.sites import Left, Report
 from fusedlib.plugins.vllm.hooks import scale_layout
 from fusedlib.reference.formats import Format
@@ -57,7 +57,9 @@ def packed_norm_rope(editor: Editor, node: Node) -> bool:
     out = editor.fused(
         "qk_norm_rope", positions, qkv, table, q_weight, k_weight, *heads, style, eps=eps
     )
-    parts = [editor.call(aten.slice.Tensor, out, -1, *span) for span in ((0, middle), (middle, end))]
+    parts = [
+        editor.call(aten.slice.Tensor, out, -1, *span) for span in ((0, middle), (middle, end))
+    ]
     # Attention takes strided q and k, as it does from vLLM's own version of this fusion.
     for old in list(node.users):
         old.replace_all_uses_with(editor.reshape(parts[old.args[1]], value(old).shape))
@@ -86,21 +88,11 @@ def any_norm_quant(editor: Editor, node: Node) -> bool:
     if quant == "fp8_per_group":
         layout = scale_layout(given["dummy_is_scale_transposed"], given["dummy_is_tma_aligned"])
         format = Format(quant, given["group_size"], layout, given["scale_ue8m0"], format.fp8_dtype)
+        if layout == "column_aligned" and value(y).dim() == 2:
+            # The same stride, but torch cannot equate vLLM's formula for it with ours.
+            scales[0].meta["val"] = format.empty_scales(value(y))
     fuse_site(editor, norm, y, codes, format, None if scales else given["scale"], scales)
     return True
-
-
-def fuse_site(editor, norm, y, codes, format, static, scales):
-    key = (norm.root, format, static)
-    if key not in editor.made and peel(y) in editor.made:
-        raise Left("another quantiser took the norm; this one reads its unquantised output")
-    new = editor.made.get(key) or _fuse(editor, norm, y, codes, format, static)
-    changes = {codes: new["codes"], **{node: new.get("scales") for node in scales}}
-    if key not in editor.made:
-        changes[peel(y)] = new["normed"]
-        changes |= {peel(norm.x): new["sum"]} if "sum" in new else {}
-    editor.replace(changes)
-    editor.made |= {key: new, new["normed"]: norm, peel(y): norm}
 
 
 def _output(editor: Editor, node: Node, index: int) -> Node:

@@ -59,7 +59,9 @@ def configure(config: Any, switches: Switches, report: Report) -> list[str]:
     passes = [name for name in switches.fusions if name in NAMES]
     if (compilation.mode, compilation.backend) != (CompilationMode.VLLM_COMPILE, "inductor"):
         reason = "it is a compiler pass, and vLLM runs this model without its Inductor passes"
-        report += [Site(name, f"mode {compilation.mode.name}", reason) for name in passes]
+        report += [
+            Site(name, f"compilation mode {compilation.mode.name}", reason) for name in passes
+        ]
         return []
     if "rms_norm_quant" in passes and compilation.pass_config.fuse_norm_quant:
         logger.info("fusedlib switches off fuse_norm_quant, which would take the same sites")

@@ -1,0 +1,114 @@
+"""Real vLLM servers on loopback, compiled by vLLM's Inductor pipeline. They test wiring only."""
+
+import json
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from tiny import VOCAB, write_qwen3
+
+from fusedlib.errors import FusedlibError
+from fusedlib.evidence.run import load_run
+from fusedlib.evidence.summary import Summary
+from fusedlib.study.secrets import Secrets
+from fusedlib.study.server import Server
+from fusedlib.study.servers import compare_servers
+
+PROMPTS = ["w1 w2 w3 w4 w5", "w9 w8 w70", "w200 w17 w33 w90 w141 w6 w250"]
+TOKENS = 16
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    """All servers share one compile cache, so a switch that missed its key would show.
+
+    They run in float32: in bfloat16 one rounding decides between a seeded model's near-ties.
+    """
+    folder = tmp_path_factory.mktemp("vllm")
+    model = write_qwen3(folder / "model")
+
+    def build(fusions="", size=1):
+        return (
+            f"FUSEDLIB_FUSIONS={fusions} FUSEDLIB_BACKEND=triton VLLM_CACHE_ROOT={folder}/cache "
+            f"{Path(sys.executable).with_name('vllm')} serve {model} --tensor-parallel-size {size} "
+            "--host 127.0.0.1 --port {port} --max-model-len 256 --max-num-seqs 4 "
+            "--max-num-batched-tokens 32 --kv-cache-memory-bytes 16777216 "
+            "--dtype float32 --kernel-config.enable_jit_warmup false "
+            f"--override-generation-config.max_new_tokens {TOKENS}"
+        )
+
+    return build
+
+
+@contextmanager
+def serving(command, log):
+    server = Server("test", command, Secrets(), log=log)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
+
+
+def greedy(server):
+    replies = {}
+    with server.watched() as client:
+        for prompt in PROMPTS:
+            client.complete([prompt], [], lambda _, text, key=prompt: replies.update({key: text}))
+    return [replies[prompt].split() for prompt in PROMPTS]
+
+
+def counts(folder):
+    time.sleep(2)  # workers write their counts a few times a second
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("[0-9]*.json"))]
+
+
+@pytest.mark.parametrize(
+    ("size", "fusions", "per_step"),
+    [
+        (1, "all", {"rms_norm_quant": 4, "qk_norm_rope": 2}),
+        (2, "rms_norm_quant,rope", {"rms_norm_quant": 4, "rope": 2}),
+    ],
+)
+def test_every_worker_runs_our_kernels_and_greedy_tokens_do_not_change(
+    command, tmp_path, size, fusions, per_step
+):
+    counted = f"FUSEDLIB_CALLS_DIR={tmp_path} "
+    with serving(counted + command(size=size), tmp_path / "off.log") as off:
+        expected = greedy(off)
+    assert [len(reply) for reply in expected] == [TOKENS] * len(PROMPTS)
+    assert len({token for reply in expected for token in reply}) > TOKENS
+    assert counts(tmp_path) == []
+
+    with serving(counted + command(fusions, size), tmp_path / "on.log") as on:
+        warm = counts(tmp_path)
+        assert greedy(on) == expected
+        workers = counts(tmp_path)
+    assert len(workers) == size
+    for before, after in zip(warm, workers, strict=True):
+        served = {name: after[name] - before[name] for name in after}
+        assert served == {name: n * TOKENS * len(PROMPTS) for name, n in per_step.items()}
+
+
+def test_a_whole_study_counts_the_kernels_and_claims_no_speed(command, tmp_path):
+    out = tmp_path / "run.json"
+    compare_servers(
+        command(), command("all"), out=out, together=True, wiring_only=True, scale=0.008,
+        prompts=3, rounds=2, vocab=VOCAB,
+    )  # fmt: skip
+    run = load_run(out)
+    (study,) = run.serving
+    assert [len(study.runs[arm]) for arm in ("off", "on")] == [2, 2]
+    assert set(study.subject.kernel_calls) == {"rms_norm_quant", "qk_norm_rope"}
+    assert all(study.subject.kernel_calls.values())
+    assert run.environment.interpreted
+    assert not any(model.speed for model in Summary([run]).models)
+
+
+def test_a_fusion_that_the_model_has_no_place_for_stops_the_start_up(command, tmp_path):
+    log = tmp_path / "on.log"
+    with pytest.raises(FusedlibError, match="exited"), serving(command("grouped_topk"), log):
+        pass
+    assert "cannot hook grouped_topk: the model has no such layer" in log.read_text()
