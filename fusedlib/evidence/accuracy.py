@@ -100,8 +100,9 @@ def logits_verdict(logits: Logits) -> Verdict:
     on, control, subject = logits.on, logits.control, logits.subject
     moved, harmless = fmean(on.mean_kl), fmean(control.mean_kl)
     reasons = [
-        f"{subject.model}: mean KL is {moved:.2g} nats over {logits.tokens:,} tokens, against "
-        f"{harmless:.2g} for a harmless change ({logits.control_change})."
+        f"{subject.model}: mean KL is {moved:.2g} nats from {logits.baseline} over "
+        f"{logits.tokens:,} tokens, against {harmless:.2g} for a harmless change "
+        f"({logits.control_change})."
     ]
     ratio = _kl_ratio(on.mean_kl, control.mean_kl)
     word: Word = "inconclusive"
@@ -122,9 +123,9 @@ def logits_verdict(logits: Logits) -> Verdict:
         within = ratio.inner and ratio.inner[1] < KL_MULTIPLE and moved < KL_MULTIPLE * harmless
         word = "regression" if low > KL_MULTIPLE else "equivalent" if within else word
     found: dict[Word, Finding] = {"regression": "harm", "equivalent": "equivalent"}
-    times = (ratio.value, ratio.interval) if ratio else (None, None)
+    times, ends = (ratio.value, ratio.interval) if ratio else (None, None)
     metrics = {
-        "mean_kl": Metric(harmless, moved, *times, finding=found.get(word, "unresolved")),
+        "mean_kl": Metric(harmless, moved, times, ends, finding=found.get(word, "unresolved")),
         "worst_kl": Metric(max(control.worst_kl), max(on.worst_kl)),
         "top1_agreement": Metric(fmean(control.top1_agreement), fmean(on.top1_agreement)),
     }

@@ -52,7 +52,8 @@ def test_a_run_with_no_answer_is_an_error():
 
 def test_a_round_is_written_as_vllm_writes_it():
     settings = WORKLOADS["mla_norm_quant"].settings()
-    serving = Serving(Subject("m", True, [], {}), "w", settings, {"on": [serving_metrics(REPLIES)]})
+    runs = {"off": [serving_metrics(REPLIES[:1])], "on": [serving_metrics(REPLIES)]}
+    serving = Serving(Subject("m", True, [], {}), "w", settings, runs)
     (result,) = json.loads(json.dumps(vllm_results(serving, "on"), allow_nan=False))
     assert (result["request_rate"], result["request_goodput"]) == ("inf", None)
     lines = text_block(result).splitlines()
