@@ -11,6 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from fusedlib.errors import InputError
+from fusedlib.evidence.model_records import MODEL_STUDIES
 from fusedlib.evidence.run import Run, load_runs
 from fusedlib.evidence.summary import Summary
 from fusedlib.evidence.verdict import Verdict
@@ -46,7 +47,7 @@ class Parameters:
 
 
 class Study(StudyView):
-    """One fusion, or "all": the parts in `live` are measured now, and the rest are read."""
+    """A fusion, "all" or "decode_layer": the parts in `live` are measured, and the rest read."""
 
     def __init__(self, fusion: str, **parameters: Any) -> None:
         _refuse_unknown(parameters, _names(Parameters))
@@ -57,7 +58,7 @@ class Study(StudyView):
         runs = load_runs(_listed(given.run))
         notes: list[str] = []
         live = _measure(fusion, given, notes)
-        if fusion != "all":
+        if fusion not in MODEL_STUDIES:
             runs = [_narrowed(run, given) if run.fusion == fusion else run for run in runs]
         if (given.dtype, given.backend) != (Parameters.dtype, Parameters.backend):
             notes.append("dtype and backend apply to what ran live, not to recorded results.")
@@ -111,10 +112,10 @@ def _measure(fusion: str, given: Parameters, notes: list[str]) -> Run:
         if "gsm8k" in parts and backend == "triton":
             backend = None  # the reference then answers, where the interpreter would take hours
     cases = _listed(given.shape)
-    if fusion == "all":
+    if fusion in MODEL_STUDIES:
         parts = [part for part in parts if part not in KERNEL_PARTS]
     elif given.quick:
-        cases = _cases(fusion, given)[:1]
+        cases = _cases(fusion, given, small=not torch.cuda.is_available())[:1]
     run = partial(
         measure,
         fusion,
@@ -151,10 +152,14 @@ class _ProgressStream(io.StringIO):
         return written
 
 
-def _cases(fusion: str, given: Parameters) -> list[str]:
+def _cases(fusion: str, given: Parameters, small: bool = False) -> list[str]:
+    """The chosen cases. With `small`, those that a CPU can check come first."""
     from fusedlib.fusions import find_fusion
 
-    chosen = find_fusion(fusion).select(_listed(given.shape), given.quant, variants=True)
+    found = find_fusion(fusion)
+    chosen = found.select(_listed(given.shape), given.quant, variants=True)
+    if small and found.large:
+        chosen.sort(key=lambda case: case in found.cases)
     return [case.name for case in chosen]
 
 

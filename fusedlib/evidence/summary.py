@@ -143,6 +143,8 @@ class Summary:
         ]
         steps = [
             {"fusion": study.fusion, "batch": step.batch, **asdict(step.subject)}
+            | {"context": step.context, "prefill": step.prefill}
+            | {"floor_us": sum(step.floor_us.values()) or None}
             | _origin(study.runs["steps"])
             | _times({OURS: median(step.us["on"]), "best_peers": median(step.us["off"])})
             for study in self.models

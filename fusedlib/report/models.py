@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from fusedlib.evidence.model_records import Answer, Scores, Subject
+from fusedlib.evidence.model_records import Answer, Scores, Step, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import median
 from fusedlib.evidence.summary import ModelStudy
@@ -18,11 +18,17 @@ _ANSWERS_SHOWN = 3
 _ANSWER_LENGTH = 600
 
 
+def step_size(step: Step) -> str:
+    return "prefill" if step.prefill else f"batch {step.batch}"
+
+
 def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str, Verdict]]:
     """Each timed comparison, with a few words on what was timed."""
     for study in studies:
         for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
-            yield study, f"step, batch {step.batch}", verdict
+            first = study.records("steps")[0]
+            cut = f" ({limits(step.subject)})" * (step.subject.notes != first.subject.notes)
+            yield study, f"step, {step_size(step)}{cut}", verdict
         for verdict in study.serving_verdicts:
             yield study, "serving", verdict
 

@@ -34,10 +34,11 @@ _LOOKS = {
     "aiter": Look("#D55E00", "triangle-up"),
     "sglang": Look("#CC79A7", "triangle-down"),
     "inductor": Look("#56B4E9", "cross"),
+    "pytorch": Look("#8C6D31", "x"),
 }
 _READING_ORDER = (
     *("overview", "rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"),
-    *("all", "serving", *_LOOKS),
+    *("all", "serving", "rope_cache", "silu_mul_quant", "fp8_linear", "decode_layer", *_LOOKS),
 )
 
 

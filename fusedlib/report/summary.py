@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fusedlib.evidence.compare import Comparison
 from fusedlib.evidence.kernel_records import YOURS
+from fusedlib.evidence.model_records import CHAIN, FIRST_FIVE
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
 from fusedlib.evidence.timings import Point
@@ -99,8 +100,8 @@ def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
 
 
 def studied(benches: Sequence[Kernels]) -> list[Kernels]:
-    """The fusions that have a notebook, so that other runs cannot move the mean over them."""
-    own = [kernels for kernels in benches if isinstance(page_link(kernels.run.fusion), Link)]
+    """The first five fusions, so that no other run can move the mean over them."""
+    own = [kernels for kernels in benches if kernels.run.fusion in FIRST_FIVE]
     return own or list(benches)
 
 
@@ -113,8 +114,9 @@ def headline(benches: Sequence[Kernels]) -> list[Block]:
         return (page_link(kernels.run.fusion), whose, *stale), kernels.points
 
     first = studied(benches)
-    rest = [kernels for kernels in benches if kernels not in first]
-    parts = {"fusion": first, "other runs": rest}
+    later = [kernels for kernels in benches if kernels not in first and kernels.run.fusion in CHAIN]
+    rest = [kernels for kernels in benches if kernels not in first + later]
+    parts = {"fusion": first, "the decode layer's fusions": later, "other runs": rest}
     tables = [speed.headline_table(k, list(map(group, part))) for k, part in parts.items() if part]
     return [*tables, Caption(f"Recorded on {benches[0].run.environment.device}. {METHOD}")]
 

@@ -1,0 +1,141 @@
+"""The sections of the decode layer's notebook: where a step's microseconds go."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import median
+
+import plotly.graph_objects as go
+
+from fusedlib.evidence.kernel_records import OURS
+from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER, Step
+from fusedlib.evidence.statistics import Estimate, paired_ratio
+from fusedlib.evidence.summary import ModelStudy, Summary
+from fusedlib.report import models
+from fusedlib.report.document import Block, Caption, Line, Mark, Paragraph, Table
+from fusedlib.report.render import Document
+from fusedlib.report.study import nothing
+from fusedlib.report.style import NEUTRAL, label, layout, look
+from fusedlib.report.verdicts import verdict_mark
+from fusedlib.report.wording import NONE, extent, proof, provenance
+
+PEERS, FLOOR = "best mix of peers", "byte floor"
+
+
+def stages(step: Step) -> dict[str, float]:
+    """A step's median microseconds from the peers', through one more fusion each, to the floor."""
+    us = {PEERS: median(step.us["off"])}
+    us |= {arm: median(samples) for arm, samples in step.us.items() if arm.startswith("+")}
+    return us | {f"+{CHAIN[-1]}": median(step.us["on"]), FLOOR: sum(step.floor_us.values())}
+
+
+def speedup(step: Step) -> Estimate:
+    return paired_ratio(step.us["off"], step.us["on"])
+
+
+class LayerView:
+    def __init__(self, summary: Summary) -> None:
+        self._live = summary.live
+        found = [study for study in summary.models if study.fusion == DECODE_LAYER]
+        timed = [study for study in found if study.records("steps")]
+        self._studies = sorted(timed, key=lambda study: not study.records("serving"))
+
+    def answer(self) -> Document:
+        """Each model's gain at decode sizes, and its worst at any other size."""
+        sentences = []
+        for study in self._studies:
+            steps = study.records("steps")
+            gains = extent((speedup(s).value for s in steps if s.floor_us), "{:.2f}x")
+            worst = min(steps, key=lambda step: speedup(step).value)
+            sizes = ", ".join(str(step.batch) for step in steps if step.floor_us)
+            stale = ", stale" * study.runs["steps"].stale
+            sentences.append(
+                f"{study.model} ({models.limits(steps[0].subject)}{stale}) decodes at {gains} the "
+                f"peers' speed at batches {sizes}; its least is {speedup(worst).value:.2f}x "
+                f"({models.step_size(worst)})."
+            )
+        if not sentences:
+            return nothing("decode step")
+        devices = dict.fromkeys(study.runs["steps"].environment.device for study in self._studies)
+        return Document([Paragraph(f"On {', '.join(devices)}: {' '.join(sentences)}", "plain")])
+
+    def waterfall_figure(self) -> go.Figure | None:
+        """One model and batch at a time, chosen from a menu."""
+        found = [
+            (f"{study.model}, {models.step_size(step)}", step) for study, step in self._waterfalls()
+        ]
+        if not found:
+            return None
+        traces = [_bars(step).update(visible=step is found[0][1]) for _, step in found]
+        buttons = [
+            {"label": label(name), "args": [{"visible": [other is step for _, other in found]}]}
+            for name, step in found
+        ]
+        menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
+        figure = go.Figure(traces, layout(400)).update_layout(updatemenus=[menu], showlegend=False)
+        return figure.update_xaxes(title="µs per step").update_yaxes(autorange="reversed")
+
+    def waterfall(self) -> Document:
+        rows: list[list[Line]] = []
+        for study, step in self._waterfalls():
+            peers, *added, floor = stages(step).values()
+            changes = [f"{after - before:+,.0f}" for before, after in pairwise([peers, *added])]
+            ends = [f"{us:,.0f}" for us in (added[-1], floor)]
+            parts = " + ".join(f"{us:,.0f}" for us in step.floor_us.values())
+            rows.append([study.model, f"{step.batch}", f"{peers:,.0f}", *changes, *ends, parts])
+        columns = ["model", "batch", "peers, µs", *(f"+{name}" for name in CHAIN), OURS, FLOOR]
+        table = Table([*columns, "weights + attention + head"], rows)
+        return Document([table, *self._sources()]) if rows else nothing("waterfall")
+
+    def steps(self) -> Document:
+        rows: list[list[Line]] = []
+        for study in self._studies:
+            for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
+                off, on, gain = median(step.us["off"]), median(step.us["on"]), speedup(step)
+                ends = "{:.3f} to {:.3f}".format(*gain.interval) if gain.interval else NONE
+                limit = f"{off / sum(step.floor_us.values()):.2f}x" if step.floor_us else NONE
+                model = f"{study.model} ({models.limits(step.subject)})"
+                times = [f"{step.context:,}", f"{off:,.0f}", f"{on:,.0f}", f"{gain.value:.3f}x"]
+                rows.append(
+                    [model, models.step_size(step), *times, ends, limit, verdict_mark(verdict)]
+                )
+        columns = ["model", "step", "context", "peers, µs", f"{OURS}, µs", "speed-up"]
+        table = Table([*columns, "95% interval", "at the floor", "verdict"], rows)
+        return Document([table, *self._sources()]) if rows else nothing("decode step")
+
+    def serving(self) -> Document:
+        blocks = [block for study in self._studies for block in models.serving(study, self._live)]
+        return Document(blocks) if blocks else nothing("serving run")
+
+    def _waterfalls(self) -> Iterator[tuple[ModelStudy, Step]]:
+        for study in self._studies:
+            yield from ((study, step) for step in study.records("steps") if step.floor_us)
+
+    def _sources(self) -> Iterator[Block]:
+        for study in self._studies:
+            subjects = {tuple(s.subject.notes): s.subject for s in study.records("steps")}
+            for subject in subjects.values():
+                yield Caption((Mark(study.model), f": {proof(subject)}."))
+            yield from provenance([study.runs["steps"]], self._live)
+
+
+def _bars(step: Step) -> go.Bar:
+    """Totals start at 0. Each fusion's bar spans the time that it saves or costs."""
+    (_, peers), *added, (_, floor) = stages(step).items()
+    ours, blue = added[-1][1], look(OURS).colour
+    bars = [(PEERS, 0.0, peers, look("vllm").colour, f"{peers:,.0f}")]
+    for (_, before), (name, after) in pairwise([(PEERS, peers), *added]):
+        bars.append((name, before, after, look("inductor").colour, f"{after - before:+,.0f}"))
+    bars.append((OURS, 0.0, ours, blue, f"{ours:,.0f}"))
+    bars.append((FLOOR, 0.0, floor, NEUTRAL.colour, f"{floor:,.0f}"))
+    names, starts, ends, colours, texts = zip(*bars, strict=True)
+    return go.Bar(
+        y=list(map(label, names)),
+        base=list(map(min, starts, ends)),
+        x=[abs(end - start) for start, end in zip(starts, ends, strict=True)],
+        text=texts,
+        textposition=["outside" if start else "inside" for start in starts],
+        cliponaxis=False,
+        marker_color=colours,
+        orientation="h",
+        hoverinfo="skip",
+    )

@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+
+from fusedlib.evidence.summary import Summary
+from fusedlib.report.layer import LayerView
+from fusedlib.report.summary import summary_document
+from tests.synthetic_runs import run, samples, step, subject, timing
+
+MEDIANS = {"off": 1000, "on": 800, "off_again": 1000, "+rms_norm_quant": 990}
+MEDIANS |= {"+rope_cache": 995, "+silu_mul_quant": 970}
+
+
+@pytest.fixture
+def summary():
+    about = subject("fp8_linear")
+    floor = {"weights": 500, "attention": 150, "head": 50}
+    us = {arm: samples(median) for arm, median in MEDIANS.items()}
+    decode = replace(step(800, about, 8), us=us, floor_us=floor)
+    cut = replace(about, notes=["Only the first 8 of 40 layers."])
+    steps = [decode, step(900, cut, 256), replace(step(1100, about, 1), prefill=True)]
+    return Summary([run(fusion="decode_layer", steps=steps)])
+
+
+def test_the_waterfall_leads_from_the_peers_to_us_and_then_to_the_floor(summary):
+    (bars,) = LayerView(summary).waterfall_figure().data
+
+    assert bars.text == ("1,000", "-10", "+5", "-25", "-170", "800", "700")
+    assert bars.base == (0, 990, 990, 970, 800, 0, 0)
+    assert bars.x == (1000, 10, 5, 25, 170, 800, 700)
+
+
+def test_the_answer_names_the_size_at_which_we_do_worst(summary):
+    text = " ".join(LayerView(summary).answer().text().split())
+    assert "1.25x" in text
+    assert "0.91x (prefill)" in text
+
+
+def test_a_prefill_and_a_cut_model_are_labelled_in_the_summary(summary):
+    text = summary_document(summary).markdown()
+    assert "step, prefill" in text
+    assert "fewer layers" in text
+    assert [row["prefill"] for row in summary.to_json()["steps"]] == [False, False, True]
+
+
+def test_the_mean_over_the_first_five_leaves_the_later_fusions_out():
+    speedups = {"rope": 2, "grouped_topk": 8, "fp8_linear": 100}
+    runs = [run(timing({"fusedlib": 1, "vllm": us}), fusion=name) for name, us in speedups.items()]
+    assert "4.00x" in summary_document(Summary(runs)).markdown()
