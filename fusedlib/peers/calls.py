@@ -222,7 +222,7 @@ class Matmul:
     def packed(self) -> "Matmul":
         """As library GEMMs take it: dense and aligned, with group scales in columns."""
         scales = _dense(self.scales.t()).t() if self.blockwise else _dense(self.scales)
-        bias = None if self.bias is None else _dense(self.bias.to(self.out_dtype))
+        bias = None if self.bias is None else _dense(self.bias)
         small = {"scales": scales, "weight_scales": _dense(self.weight_scales), "bias": bias}
         return replace(self, values=_dense(self.values), weight=_dense(self.weight), **small)  # type: ignore[arg-type]
 

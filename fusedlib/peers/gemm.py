@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fusedlib import reference
+from fusedlib.errors import Unavailable
 from fusedlib.peers import pytorch, vllm
-from fusedlib.peers.calls import Matmul, aligned
+from fusedlib.peers.calls import Matmul
 
 CUTLASS, SCALED_MM, EMULATED = "vLLM's CUTLASS GEMM", "torch._scaled_mm", "float32 emulation"
 GEMMS = {CUTLASS: vllm.cutlass, SCALED_MM: pytorch.scaled_mm}
@@ -29,10 +30,11 @@ def fastest(
 def fp8_linear(*tensors: Tensor, **options: Any) -> Tensor:
     """The op, by the fastest library that can run it here."""
     call = Matmul(*tensors, **options)  # type: ignore[arg-type]
-    name = fastest(call.values.device, call.blockwise, *call.weight.shape, call.out_dtype)
-    if name == EMULATED or call.weight.dtype != torch.float8_e4m3fn or not aligned(call.weight):
+    try:
+        pytorch.need_gemm(call)
+    except Unavailable as reason:
         if call.values.is_cuda:
-            why = "no library GEMM takes this GPU, these sizes and these dtypes"
-            warnings.warn(f"fusedlib runs fp8_linear in {EMULATED}: {why}", stacklevel=2)
+            warnings.warn(f"fusedlib runs fp8_linear in {EMULATED}: {reason}", stacklevel=2)
         return reference.fp8_linear(*tensors, **options)
+    name = fastest(call.values.device, call.blockwise, *call.weight.shape, call.out_dtype)
     return call.activated(GEMMS[name](call.packed()))

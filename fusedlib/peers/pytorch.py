@@ -39,14 +39,17 @@ def scaled_mm(call: Matmul) -> Tensor:
     if tokens % 4:  # the blockwise GEMM takes tokens four at a time, and no bias
         values = functional.pad(values.view(torch.uint8), (0, 0, 0, -tokens % 4)).view(values.dtype)
         scales = functional.pad(scales.t(), (0, -tokens % 4)).contiguous().t()
-    y = torch._scaled_mm(values, weight, scales, weight_scales, out_dtype=dtype)[:tokens]
-    return y if bias is None else y + bias
+    sums = dtype if bias is None else torch.float32  # so that the result is rounded only once
+    y = torch._scaled_mm(values, weight, scales, weight_scales, out_dtype=sums)[:tokens]
+    return y if bias is None else y.add_(bias).to(dtype)
 
 
 def need_gemm(call: Matmul) -> None:
     rows, columns = call.weight.shape
     reason = obstacle(call.values.device, call.blockwise, rows, columns, call.out_dtype)
     need(not reason, str(reason))
+    exact = call.blockwise or call.bias is None or call.bias.dtype == call.out_dtype
+    need(exact, "the FP8 GEMMs would round a bias that is not of the output's dtype")
     need(call.weight.dtype == torch.float8_e4m3fn, "the FP8 GEMMs take e4m3fn only")
 
 

@@ -40,18 +40,21 @@ def test_only_the_kernels_own_launches_are_counted_as_tritons(tokens, served_by,
     assert all(finding.error <= 1 for finding in LINEAR.judge(y, **inputs))
 
 
-def test_the_blockwise_library_gemm_gets_whole_fours_of_tokens_and_scales_in_columns(monkeypatch):
+@pytest.mark.parametrize("variant", [2, 3])
+def test_the_blockwise_library_gemm_gets_its_layout_and_rounds_once(variant, monkeypatch):
     def scaled_mm(values, weight, scales, weight_scales, out_dtype):
         assert scales.stride() == (1, 8) == (1, len(values))
-        return reference.fp8_linear(values, scales, weight.t(), weight_scales.t())
+        operands = (values, scales, weight.t(), weight_scales.t())
+        return reference.fp8_linear(*operands, out_dtype=out_dtype)
 
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    inputs = LINEAR.inputs(LINEAR.variants[3], 5)
+    torch.manual_seed(0)
+    inputs = LINEAR.inputs(LINEAR.variants[variant], 5)
     call = Matmul(**inputs | {"scales": inputs["scales"].contiguous()})
 
     y = call.activated(pytorch.scaled_mm(call.packed()))
 
-    assert all(finding.error <= 1 for finding in LINEAR.judge(y, **inputs))
+    assert (y != reference.fp8_linear(**inputs)).float().mean() < 0.01  # twice: about a quarter
 
 
 def without_last_columns(inputs):
