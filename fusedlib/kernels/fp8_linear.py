@@ -47,7 +47,7 @@ def load_fp8(pointers: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> tl.tensor
     return codes
 
 
-@triton.jit(do_not_specialize=["tokens", "scale_token_stride", "scale_group_stride"])
+@triton.jit(do_not_specialize=["tokens", "scale_group_stride"])
 def fp8_linear_kernel(
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -59,8 +59,8 @@ def fp8_linear_kernel(
     weight_stride: tl.tensor,
     weight_scale_row_stride: tl.tensor,
     weight_scale_group_stride: tl.tensor,
-    scale_token_stride: tl.int64,
-    scale_group_stride: tl.int64,
+    scale_token_stride: tl.tensor,
+    scale_group_stride: tl.int32,
     tokens: tl.int32,
     P: tl.constexpr,
 ) -> None:
@@ -79,16 +79,17 @@ def fp8_linear_kernel(
     real = first_output + lane % COLUMNS < P.outputs
     row_ptr = (weight_ptr + rows.to(tl.int64) * weight_stride)[:, None]
     token_ptr = (values_ptr + token.to(tl.int64) * values_stride)[None, :]
-    row_scale_ptr = (
-        weight_scales_ptr + (rows // SCALE_BLOCK if P.blockwise else rows) * weight_scale_row_stride
-    )
-    token_scale_ptr = scales_ptr + token * scale_token_stride
+    # Unless it is gated, a tile lies within one block of the weight, and needs one scale a step.
+    scaled_rows = rows if P.gated or not P.blockwise else first_output
+    scale_rows = scaled_rows // SCALE_BLOCK if P.blockwise else scaled_rows
+    row_scale_ptr = weight_scales_ptr + scale_rows * weight_scale_row_stride
+    token_offsets = tl.minimum(token, tokens - 1) * scale_token_stride
     prefetch(row_ptr, P.lead, real[:, None], P)
     wait(P)
 
     if not P.blockwise:
         row_scale = tl.load(row_scale_ptr, real, 0.0)
-        token_scale = tl.load(token_scale_ptr, token < tokens, 0.0)
+        token_scale = tl.load(scales_ptr + token_offsets)
     total = tl.full((P.tile_rows, P.tile_tokens), 0.0, tl.float32)
     TILES: tl.constexpr = (P.depth + P.tile_depth - 1) // P.tile_depth
     for tile in tl.range(TILES, num_stages=P.stages):
@@ -102,9 +103,10 @@ def fp8_linear_kernel(
             release(P)
         # Hopper's FP8 units keep about 14 bits of a sum, so each tile's is added in float32.
         if P.blockwise:
-            row_scale = tl.load(row_scale_ptr + tile * weight_scale_group_stride, real, 0.0)
-            token_scale = tl.load(token_scale_ptr + tile * scale_group_stride, token < tokens, 0.0)
-            total += tl.dot(w, x) * (row_scale[:, None] * token_scale[None, :])
+            block_ptr = row_scale_ptr + tile * weight_scale_group_stride
+            row_scale = tl.load(block_ptr, real, 0.0)[:, None] if P.gated else tl.load(block_ptr)
+            token_scale = tl.load(scales_ptr + tile * scale_group_stride + token_offsets)
+            total += tl.dot(w, x) * (row_scale * token_scale[None, :])
         else:
             total += tl.dot(w, x) * token_scale[None, :]
 
@@ -148,7 +150,7 @@ def plan(
         tile_tokens=tile_tokens,
         tile_rows=tile_rows,
         tile_depth=tile_depth,
-        stages=min(max(room, 768 // tile_depth), 1792 // tile_depth) if pipelined else 2,
+        stages=min(max(room, 768 // tile_depth), 8 if blockwise else 7) if pipelined else 2,
         lead=min(1024 if per_processor <= 2 else 256, depth),
         notice=1536 // tile_depth,
     )

@@ -65,8 +65,14 @@ def rms_norm_quant_kernel(
 
 
 @cache
-def plan(device: torch.device, tokens: int, width: int, format: Format, gemma: bool) -> NormPlan:
-    return NormPlan(**vars(row_plan(device, tokens, width, format)), gemma=gemma)
+def plan(
+    device: torch.device, tokens: int, width: int, format: Format, residual: bool, gemma: bool
+) -> NormPlan:
+    """With no residual a row has half the bytes in flight, so mid sizes need more rows at once."""
+    light = not residual and 256 < tokens <= 4096
+    warps = 4 if light and tokens > 1024 and 2048 <= width <= 4096 else None
+    row = row_plan(device, tokens, width, format, warps)
+    return NormPlan(**vars(row) | {"prefetch": row.prefetch or light}, gemma=gemma)
 
 
 def rms_norm_quant(
@@ -85,7 +91,7 @@ def rms_norm_quant(
     tokens, width = x.shape
     format = Format(quant, **format_options)
     out = empty_quantized(x, format, scale, residual is not None, keep_normed)
-    p = plan(x.device, bucket(tokens), width, format, gemma)
+    p = plan(x.device, bucket(tokens), width, format, residual is not None, gemma)
     limit, scales = (scale_ub, out.scales) if scale is None else (scale, None)
     launch(
         rms_norm_quant_kernel,
