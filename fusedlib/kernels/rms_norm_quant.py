@@ -1,6 +1,6 @@
 """Residual add + RMSNorm + quantisation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -72,7 +72,7 @@ def plan(
     light = not residual and 256 < tokens <= 4096
     warps = 4 if light and tokens > 1024 and 2048 <= width <= 4096 else None
     row = row_plan(device, tokens, width, format, warps)
-    return NormPlan(**vars(row) | {"prefetch": row.prefetch or light}, gemma=gemma)
+    return NormPlan(**vars(replace(row, prefetch=row.prefetch or light)), gemma=gemma)
 
 
 def rms_norm_quant(

@@ -198,7 +198,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @block
 def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a + b, rounded to their type. GPUs add 16-bit floats two at a time; the interpreter cannot."""
+    """a + b, rounded to their type. GPUs add 16-bit floats in pairs; the interpreter cannot."""
     if INTERPRETED:  # noqa: SIM108
         total = narrow(a.to(tl.float32) + b.to(tl.float32), a.dtype)
     else:

@@ -51,7 +51,7 @@ def describe(kernel):
 
 def on_cpu(x):
     blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
-    return blank if x.is_floating_point() else blank.zero_()
+    return blank if x.is_floating_point() else blank.copy_(torch.arange(len(x)))
 
 
 def main(name, thorough):
