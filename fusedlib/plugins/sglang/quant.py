@@ -92,7 +92,7 @@ def _take_quantised(linear: Any) -> None:
 
     def forward(original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         consumer, out = _latest.take() or (None, None)
-        if consumer is linear and out.normed is x:
+        if out and consumer is linear and out.normed is x:
             x = out.values, out.scales, x.dtype
         return original(x, *args, **kwargs)
 

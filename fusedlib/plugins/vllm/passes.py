@@ -62,7 +62,8 @@ def packed_norm_rope(editor: Editor, node: Node) -> bool:
     ]
     # Attention takes strided q and k, as it does from vLLM's own version of this fusion.
     for old in list(node.users):
-        old.replace_all_uses_with(editor.reshape(parts[old.args[1]], value(old).shape))
+        part = parts[old.args[1] == 1]
+        old.replace_all_uses_with(editor.reshape(part, value(old).shape))
     return True
 
 
