@@ -34,7 +34,7 @@ def outcome(checks: Sequence[Check]) -> Line:
 
 def sentence(run: Run, live: Run | None) -> Line:
     ran = (check.backend.partition(" ")[0] for check in run.checks if check.status != "skipped")
-    backends = " and ".join(dict.fromkeys(ran))
+    backends = ", ".join(dict.fromkeys(ran))
     which = f" for {backends}" * bool(backends)
     return (*spans(outcome(run.checks)), f"{which}, ", *spans(origin(run, live)), ".")
 

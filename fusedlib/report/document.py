@@ -68,7 +68,7 @@ class Table:
 
     def is_numeric(self, column: int) -> bool:
         cells = [plain(row[column]) for row in self.rows]
-        return all(cell[:1] in "0123456789+-±\N{EN DASH}" and len(cell) < 30 for cell in cells)
+        return all(cell[:1] in "0123456789+-±\N{EN DASH}" and len(cell) < 27 for cell in cells)
 
 
 @dataclass(frozen=True)

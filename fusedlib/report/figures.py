@@ -105,6 +105,8 @@ def gains(studies: Sequence[ModelStudy]) -> go.Figure | None:
 
 def _token_axis(found: Sequence[Point]) -> dict[str, Any]:
     sizes = sorted({point.timing.tokens for point in found})
+    if len(sizes) > 8:  # more labels than a phone has room for
+        sizes = [4**power for power in range(11) if sizes[0] <= 4**power <= sizes[-1]] or sizes
     names = [f"{size // 1024}k" if size % 1024 == 0 else str(size) for size in sizes]
     return {"type": "log", "tickvals": sizes, "ticktext": names}
 

@@ -8,7 +8,7 @@ from fusedlib.report import checks, figures, models, speed, summary
 from fusedlib.report.document import Block, Caption, Folded, Heading, Paragraph
 from fusedlib.report.render import Document
 from fusedlib.report.study import nothing
-from fusedlib.report.wording import factor
+from fusedlib.report.wording import count, factor
 
 
 class OverviewView:
@@ -76,7 +76,8 @@ class OverviewView:
 
         stale = ", some of it stale" * any(kernels.run.stale for kernels in benches)
         return (
-            f"As recorded on {self._device}{stale}: at {speed.DECODE} the speed-up is "
+            f"{count(len(benches), 'fusion')}, as recorded on {self._device}{stale}: "
+            f"at {speed.DECODE} the speed-up is "
             f"{mean(None)} over the fastest peer of each case, and {mean('vllm')} over vLLM. "
             + speed.loss_sentence(summary.every_point_of(benches))
         )

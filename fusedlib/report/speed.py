@@ -8,7 +8,7 @@ from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.summary import Kernels
 from fusedlib.evidence.timings import DECODE_TOKENS, LOSS, Point, geomean
-from fusedlib.report.document import Block, Bullets, Line, Mark, Paragraph, Table
+from fusedlib.report.document import Block, Bullets, Folded, Line, Mark, Paragraph, Table
 from fusedlib.report.style import in_reading_order
 from fusedlib.report.wording import MODES, NONE, count, extent, factor, microseconds
 
@@ -133,9 +133,9 @@ def floor_warning(found: Sequence[Point]) -> list[Block]:
     warning = (
         Mark(f"{count(len(lines), 'point')} with a time below the byte floor."),
         " That beats the copy bandwidth of the same run, so it is no measure of memory speed: the "
-        "bytes came from a cache, overlapped other work or were mostly reads, or it is noise.",
+        "bytes may have been in the cache, as a GEMM's fresh output is, or have been mostly reads.",
     )
-    return [Paragraph(warning, "warning"), Bullets(lines)] if lines else []
+    return [Paragraph(warning, "warning"), Folded("Which", [Bullets(lines)])] if lines else []
 
 
 def missing(found: Sequence[Point]) -> list[Block]:

@@ -1,6 +1,6 @@
 """One colour and one marker per back end, the same in every figure.
 
-The colours are Okabe and Ito's, which people with any common colour blindness can tell apart.
+The colours are chosen so that people with any common colour blindness can tell them apart.
 """
 
 import html
