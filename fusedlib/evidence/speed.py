@@ -73,7 +73,7 @@ def speed_verdict(
 
     floor = None
     if control and control.interval:
-        floor = (control.interval[1] - control.interval[0]) / 2
+        floor = max(abs(end - 1) for end in control.interval)
         reasons.append(f"Off against off: {_change(control.value, control.interval)}.")
         if _explains(control, ratios[primary]):
             reasons.append("Two identical arms differ by as much, so the change is not credited.")

@@ -66,7 +66,7 @@ class Verdict:
     """The run that would settle an open case."""
     primary: str | None = None
     noise_floor: float | None = None
-    """Half the width of the off-against-off 95% interval: 0.003 is ±0.3%."""
+    """How far from 1 the off-against-off 95% interval reaches: 0.003 is ±0.3%."""
     forecast: Forecast | None = None
     advice: str = field(init=False)
 
@@ -134,7 +134,7 @@ def recommendation(speed: Verdict | None, accuracy: Verdict | None) -> str:
         held = "accuracy holds"
         decided = {
             "gain": f"Switch it on: it is faster, and {held}.",
-            "trade-off": f"Switch it on only for throughput: {held}, but a speed guard is harmed.",
+            "trade-off": f"Switch it on only for throughput: {held}, but a latency is harmed.",
             "equivalent": f"Either setting will do: speed agrees within the margin, and {held}.",
         }
         return decided.get(fast, f"Keep it behind a switch: {held}, but speed is open ({fast}).")

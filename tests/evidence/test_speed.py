@@ -39,7 +39,7 @@ def test_a_gain_comes_with_its_interval_and_noise_floor():
     metric = verdict.to_json()["metrics"]["output_throughput"]
     assert (verdict.verdict, verdict.settle) == ("gain", None)
     assert metric["interval"] == pytest.approx((1.01382, 1.02079), abs=1e-5)
-    assert verdict.noise_floor == pytest.approx((1.00526 - 0.99417) / 2, abs=1e-5)
+    assert verdict.noise_floor == pytest.approx(1 - 0.99417, abs=1e-5)
 
 
 def test_off_against_off_is_equivalent_only_when_paired():

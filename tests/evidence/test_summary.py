@@ -89,6 +89,13 @@ def test_a_live_run_replaces_recorded_speed_but_stands_beside_recorded_accuracy(
     ]
 
 
+def test_a_serving_gain_with_a_slower_decode_step_is_a_trade_off():
+    found = Summary([run(serving=[serving(1.03)], steps=[step(1050, batch=1), step(990)])])
+    speed, _ = found.verdicts("rope")
+    assert speed.verdict == "trade-off"
+    assert "batch 1 is a regression" in speed.reasons[-1]
+
+
 def test_a_failed_check_outweighs_a_gain():
     failed = run(checks=[Check("triton", "Model", "plain", 1, "failed", 9)], day=2)
     assert Summary([full_run("rope")]).advice("rope").startswith("Switch it on")
