@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that it starts fast."""
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no µ
     try:
         app(prog_name="fusedlib")
     except FusedlibError as error:

@@ -36,7 +36,7 @@ def check(
     from fusedlib.results import check
 
     failed = False
-    for spec, name in _chosen(fusions, kernel).items():
+    for spec, name in _chosen(fusions, kernel, cases, quant).items():
         result = check(
             spec, kernel, cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype,
             backend=backend, timeout=timeout, command=_command(),
@@ -84,7 +84,7 @@ def measure(
     """Take measurements and write a run file for each fusion."""
     from fusedlib.results import measure
 
-    names = _chosen(fusions, kernel)
+    names = _chosen(fusions, kernel, cases, quant)
     if out.suffix == ".json" and len(names) > 1:
         raise InputError("--out: a file holds one fusion; name a folder for several")
     failed = False
@@ -131,18 +131,30 @@ def doctor() -> None:
         typer.echo(f"{name:<17}{value}")
 
 
-def _chosen(fusions: list[str] | None, kernel: str | None) -> dict[str, str]:
-    """Each fusion as it was typed, with its name."""
+def _chosen(
+    fusions: list[str] | None, kernel: str | None, cases: list[str] | None, quant: str | None
+) -> dict[str, str]:
+    """Each fusion as it was typed, with its name. By default, those that have such cases."""
     from fusedlib.fusions import FUSIONS, find_fusion
     from fusedlib.kernels import interpret_without_gpu
 
     if kernel is not None and len(fusions or []) != 1:
         raise InputError(f"--kernel: name the one fusion that it computes, of {', '.join(FUSIONS)}")
     interpret_without_gpu()  # a user's module may import triton
-    return {
-        spec: spec if spec in MODEL_STUDIES else find_fusion(spec).name
-        for spec in fusions or FUSIONS
-    }
+    names, unfit = {}, []
+    for spec in fusions or FUSIONS:
+        found = None if spec in MODEL_STUDIES else find_fusion(spec)
+        try:
+            if found:
+                found.select(cases or (), quant, variants=True)
+            names[spec] = found.name if found else spec
+        except InputError as error:
+            unfit.append(f"{spec}: {error}")
+    if unfit and (fusions or not names):
+        raise InputError("\n".join(unfit))
+    for reason in unfit:
+        typer.echo(f"skipped {reason}", err=True)
+    return names
 
 
 def _counts(text: str | None) -> list[int] | None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError
-from fusedlib.ops.arguments import as_tokens, check_choice, check_rows
+from fusedlib.ops.arguments import as_tokens, check_choice, check_rows, flag
 from fusedlib.ops.dispatch import implementation, register
-from fusedlib.ops.quantized import check_format, default_fp8, pack, unpack
+from fusedlib.ops.quantized import as_format, check_format, default_fp8, pack, unpack
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 _QUANTS = ("fp8_static", "fp8_per_token", "fp8_per_group")
@@ -53,18 +53,20 @@ def _silu_mul_quant(
     backend: str,
 ) -> list[Tensor]:
     check_rows("x", x)
+    gated = flag("gated", gated)
     if gated and x.shape[-1] % 2:
         raise InputError(f"x must be gate then up, so of even width; got {list(x.shape)}")
     width = x.shape[-1] // 2 if gated else x.shape[-1]
     check_choice("quant", quant, _QUANTS)
-    format = Format(quant, group_size, scale_layout, bool(ue8m0), fp8_dtype)
+    format = as_format(quant, group_size, scale_layout, ue8m0, fp8_dtype)
+    keep_normed = flag("keep_normed", keep_normed)
     check_format("each half of x" if gated else "x", x[..., :width], format, scale, scale_ub)
 
     def shapes(x: Tensor, **_: Any) -> Quantized:
         return empty_quantized(x[:, :width], format, scale, False, keep_normed)
 
     out = implementation("silu_mul_quant", backend, x.device, shapes)(
-        as_tokens(x, 1), scale=scale, scale_ub=scale_ub, gated=bool(gated),
+        as_tokens(x, 1), scale=scale, scale_ub=scale_ub, gated=gated,
         keep_normed=keep_normed, **format._asdict(),
     )  # fmt: skip
     return pack(out, x.shape[:-1])

@@ -23,6 +23,8 @@ def check_tensor(
 ) -> None:
     if not isinstance(value, Tensor):
         raise InputError(f"{name} must be a tensor; got {type(value).__name__}")
+    if hasattr(value, "__tensor_flatten__"):  # a wrapper such as DTensor, whose address is null
+        raise InputError(f"{name} has type {type(value).__name__}; pass the tensor that it wraps")
     if value.dtype not in dtypes:
         raise InputError(f"{name} must have dtype {_either(dtypes)}; got {value.dtype}")
     if device is not None and value.device != device:
@@ -65,6 +67,13 @@ def count(name: str, value: Any, low: int) -> int:
     if not (type(value) is int or isinstance(value, Integral | torch.SymInt)) or value < low:
         raise InputError(f"{name} must be an integer of at least {low}; got {value!r}")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """None is off, as in a model's config."""
+    if isinstance(value, Tensor) or value not in (False, True, None):
+        raise InputError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
 
 
 def number(name: str, value: Any, low: float = -math.inf) -> float:

@@ -12,6 +12,7 @@ from fusedlib.ops.arguments import (
     check_choice,
     check_rows,
     check_tensor,
+    flag,
     with_leading,
 )
 from fusedlib.ops.dispatch import SHAPES, calls, choose_backend, implementation, register
@@ -61,7 +62,7 @@ def _fp8_linear(
     check_rows("weight", weight, (values.dtype,), device)
     if weight.dim() != 2 or weight.shape[1] != depth or not weight.shape[0]:
         raise InputError(f"weight must be [N, {depth}] with N above 0; got {list(weight.shape)}")
-    rows = weight.shape[0]
+    rows, gated = weight.shape[0], flag("gated", gated)
     if gated and rows % 2:
         raise InputError(f"weight must be gate then up, so of even height; got {rows} rows")
     check_tensor("weight_scales", weight_scales, (torch.float32,), device)
@@ -85,9 +86,7 @@ def _fp8_linear(
     if triton and len(values) > KERNEL_TOKENS:
         run = gemm.fp8_linear
         calls["fp8_linear", "library"] += 1
-    y = run(
-        values, scales, weight, weight_scales, bias=bias, out_dtype=out_dtype, gated=bool(gated)
-    )
+    y = run(values, scales, weight, weight_scales, bias=bias, out_dtype=out_dtype, gated=gated)
     return with_leading(y, leading)
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError
-from fusedlib.ops.arguments import FLOATS, as_tokens, check_rows, number, with_leading
+from fusedlib.ops.arguments import FLOATS, as_tokens, check_rows, flag, number, with_leading
 from fusedlib.ops.dispatch import implementation, register
-from fusedlib.ops.quantized import check_format, default_fp8, pack, unpack
+from fusedlib.ops.quantized import as_format, check_format, default_fp8, pack, unpack
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
@@ -98,7 +98,8 @@ def _rms_norm_quant(
     if residual is not None:
         check_rows("residual", residual, (x.dtype,), device, shape)
         residual = as_tokens(residual, 1)
-    format = Format(quant, group_size, scale_layout, bool(ue8m0), fp8_dtype)
+    format = as_format(quant, group_size, scale_layout, ue8m0, fp8_dtype)
+    keep_normed = flag("keep_normed", keep_normed)
     check_format("x", x, format, scale, scale_ub)
 
     def shapes(x: Tensor, *_: Any, **__: Any) -> Quantized:
@@ -106,7 +107,7 @@ def _rms_norm_quant(
 
     out = implementation("rms_norm_quant", backend, device, shapes)(
         as_tokens(x, 1), weight, eps=number("eps", eps, 0), residual=residual, scale=scale,
-        scale_ub=scale_ub, gemma=bool(gemma), keep_normed=keep_normed, **format._asdict(),
+        scale_ub=scale_ub, gemma=flag("gemma", gemma), keep_normed=keep_normed, **format._asdict(),
     )  # fmt: skip
     return pack(out, shape[:-1])
 
@@ -134,7 +135,8 @@ def _mla_norm_quant(
         raise InputError(f"kv must have q's leading shape {list(leading)}; got {list(kv.shape)}")
     check_rows("q_weight", q_weight, FLOATS, device, (q.shape[-1],))
     check_rows("kv_weight", kv_weight, FLOATS, device, (kv.shape[-1],))
-    format = Format(quant, group_size, scale_layout, bool(ue8m0), fp8_dtype)
+    format = as_format(quant, group_size, scale_layout, ue8m0, fp8_dtype)
+    keep_normed = flag("keep_normed", keep_normed)
     check_format("q", q, format, scale)
 
     def shapes(q: Tensor, kv: Tensor, *_: Any, **__: Any) -> tuple[Quantized, Tensor]:

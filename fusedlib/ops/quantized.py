@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError
-from fusedlib.ops.arguments import check_choice, check_scalar_tensor, with_leading
+from fusedlib.ops.arguments import check_choice, check_scalar_tensor, count, flag, with_leading
 from fusedlib.reference.formats import FP8, MX_BLOCK, QUANTS, Format, Quantized
 
 MAX_WIDTH = 2**18
@@ -19,6 +19,14 @@ def default_fp8(x: Any) -> torch.dtype:
     if torch.version.hip and isinstance(x, Tensor) and x.is_cuda:
         return FP8[torch.cuda.get_device_properties(x.device).gcnArchName.startswith("gfx94")]
     return torch.float8_e4m3fn
+
+
+def as_format(
+    quant: str, group_size: int, scale_layout: str, ue8m0: bool, fp8_dtype: torch.dtype
+) -> Format:
+    """A format in plain Python types. Plans are cached by it, and 64.0 would stand for 64."""
+    group_size = count("group_size", group_size, 1)
+    return Format(quant, group_size, scale_layout, flag("ue8m0", ue8m0), fp8_dtype)
 
 
 def check_format(

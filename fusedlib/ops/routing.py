@@ -13,6 +13,7 @@ from fusedlib.ops.arguments import (
     check_rows,
     check_tensor,
     count,
+    flag,
     number,
     with_leading,
 )
@@ -74,6 +75,7 @@ def _grouped_topk(
     if experts > MAX_EXPERTS:
         raise InputError(f"logits has {experts} experts; the limit is {MAX_EXPERTS}")
     check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    renormalize = flag("renormalize", renormalize)
     top_k, num_groups = count("top_k", top_k, 1), count("num_groups", num_groups, 1)
     if experts % num_groups:
         raise InputError(f"num_groups must divide the {experts} experts; got {num_groups}")
@@ -98,7 +100,7 @@ def _grouped_topk(
 
     weights, ids = implementation("grouped_topk", backend, device, shapes)(
         as_tokens(logits, 1), top_k=top_k, scoring=scoring, num_groups=num_groups,
-        topk_groups=kept, bias=bias, renormalize=bool(renormalize), scale=number("scale", scale),
+        topk_groups=kept, bias=bias, renormalize=renormalize, scale=number("scale", scale),
         num_shared=num_shared, shared_weight=number("shared_weight", shared_weight),
         padding=padding,
     )  # fmt: skip

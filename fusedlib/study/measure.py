@@ -1,5 +1,6 @@
 """One study from start to end: the parts that were asked for, gathered in a run."""
 
+import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -38,8 +39,8 @@ def measure(
     parts = list(dict.fromkeys([parts] if isinstance(parts, str) else parts))
     for part in parts:
         check_choice("parts", part, PARTS)
-    if out is not None and Path(out).exists():
-        raise InputError(f"out: {out} exists, and a run file is never overwritten")
+    if out is not None:
+        _check_out(Path(out))
     found = None if fusion in MODEL_STUDIES else find_fusion(fusion)
     if found is None and kernel is not None:
         raise InputError(f'kernel: name the one fusion that it computes, not "{fusion}"')
@@ -63,6 +64,15 @@ def measure(
                 if out is not None and study.run.measured:
                     study.run.save(out)
     return study.run
+
+
+def _check_out(out: Path) -> None:
+    """Refuse now what could not be saved once a long part has ended."""
+    if os.path.lexists(out):
+        raise InputError(f"out: {out} exists, and a run file is never overwritten")
+    folder = next(parent for parent in out.absolute().parents if os.path.lexists(parent))
+    if not (os.access(folder, os.W_OK | os.X_OK) and folder.is_dir()):
+        raise InputError(f"out: {out} cannot be written: {folder} is not a writable folder")
 
 
 def _as_typed(fusion: str, kernel: Kernel | str | None, options: dict[str, Any]) -> str:

@@ -65,7 +65,8 @@ class Options:
         check_choice("dtype", self.dtype, tuple(DTYPES))
         check_choice("backend", self.backend, (None, "auto", *BACKENDS))
         count("jobs", self.jobs, 1)
-        count("seed", self.seed, 0)
+        if count("seed", self.seed, 0) >= 2**32:
+            raise InputError(f"seed must be below 2**32; got {self.seed}")
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 86400:
             raise InputError(f"timeout must be above 0 and at most a day; got {self.timeout!r}")
         if not isinstance(self.tokens, Sequence) or isinstance(self.tokens, str):

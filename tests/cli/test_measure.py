@@ -1,3 +1,4 @@
+import io
 import runpy
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 import fusedlib as fl
 from fusedlib.cli import main
+from fusedlib.paths import RECORDED_RUNS
 
 QUICK = ("--case", "Llama-3-8B", "--tokens", "1")
 KERNELS = """
@@ -46,6 +48,9 @@ def fusedlib(tmp_path, monkeypatch, capsys):
         ("measure all --kernel os:getcwd", 'not "all"'),
         ("measure rope --goodput ttft", "--goodput"),
         ("measure rope grouped_topk --out one.json", "a file holds one fusion"),
+        ("measure rope grouped_topk --case Llama-3-8B", "grouped_topk: case 'Llama-3-8B'"),
+        ("check --quant fp9", "quant 'fp9'"),
+        ("measure rope --seed 99999999999999999999", "seed must be below"),
         ("new 3d", "must be a Python name"),
         ("new ../up", "must be a Python name"),
         ("new torch", "already uses"),
@@ -62,6 +67,30 @@ def test_an_existing_run_file_is_kept(fusedlib, tmp_path):
     (tmp_path / "run.json").write_text("mine")
     assert fusedlib("measure", "rope", "--out", "run.json")[0] == 2
     assert (tmp_path / "run.json").read_text() == "mine"
+
+
+def test_an_out_that_cannot_be_written_is_refused_before_measuring(fusedlib, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    status, printed = fusedlib("measure", "rope", "--out", "notes", *QUICK)
+    assert status == 2
+    assert "notes is not a writable folder" in printed
+
+
+def test_a_filter_with_no_fusion_named_checks_those_that_it_fits(fusedlib):
+    status, printed = fusedlib(
+        "check", "--quant", "mxfp4", "--tokens", "1", "--backend", "reference"
+    )
+    assert status == 0
+    assert "skipped rope: quant 'mxfp4'" in printed
+    assert "mla_norm_quant" in printed.splitlines()
+
+
+def test_results_print_on_an_ascii_terminal(fusedlib, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        assert fusedlib("summary", str(RECORDED_RUNS / "rope.bench.json"))[0] == 0
+    assert b"rope" in terminal.buffer.getvalue()
 
 
 def test_a_failed_check_exits_with_1_and_its_run_is_still_written(fusedlib, tmp_path):
