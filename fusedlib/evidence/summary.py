@@ -97,7 +97,7 @@ class Summary:
         """`runs` come oldest first. `live` is a run that was made just now."""
         self.live = live
         self.runs = [*runs, live] if live else list(runs)
-        self.checks = list({_place(run): run for run in self.runs if run.checks}.values())
+        self.checks = _standing_checks(self.runs)
         timed = [run for run in self.runs if not run.environment.interpreted]
         benches = {_place(run): Kernels(run, run.bench) for run in timed if run.bench}
         self.kernels = list(benches.values())
@@ -169,7 +169,31 @@ class Summary:
             for study in self.models
             if study.speed or study.accuracy
         ]
-        return {"kernels": kernels or None, "steps": steps or None, "studies": studies or None}
+        failed = [
+            {"fusion": run.fusion, **asdict(check), **_origin(run)}
+            for run in self.checks
+            for check in run.checks
+            if check.status == "failed"
+        ]
+        parts = {"kernels": kernels, "steps": steps, "studies": studies, "failed_checks": failed}
+        return {name: part or None for name, part in parts.items()}
+
+
+def _standing_checks(runs: list[Run]) -> list[Run]:
+    """The newest checks of each place, and older ones with a failure that none has settled."""
+    standing: list[Run] = []
+    for run in runs:
+        if run.checks:
+            standing = [old for old in standing if _stands(old, run)] + [run]
+    return standing
+
+
+def _stands(old: Run, new: Run) -> bool:
+    if _place(old) != _place(new):
+        return True
+    failed = {(c.backend, c.case, c.input) for c in old.checks if c.status == "failed"}
+    rerun = {(c.backend, c.case, c.input) for c in new.checks if c.status != "skipped"}
+    return old.kernel_hashes == new.kernel_hashes and bool(failed - rerun)
 
 
 def _place(run: Run) -> tuple[str, str]:

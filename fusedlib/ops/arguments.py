@@ -103,10 +103,14 @@ def as_writable_tokens(name: str, x: Tensor, trailing: int) -> Tensor:
                 f"{name} cannot be changed in place: no single stride describes its leading "
                 f"dimensions (shape {list(x.shape)}, strides {x.stride()})"
             ) from None
-    sizes, strides = x.shape, x.stride()
-    for size, stride in zip(sizes[:-1], strides, strict=False):
-        if stride < sizes[-1] and size > 1 and x.numel():
+    outer = list(zip(x.stride()[:-1], x.shape, strict=False))
+    if len(outer) == 2 and outer[0][0] > outer[1][0]:
+        outer.reverse()
+    extent = x.shape[-1]
+    for stride, size in outer:
+        if stride < extent and size > 1 and x.numel():
             raise InputError(f"{name} cannot be changed in place: its rows overlap in memory")
+        extent += stride * (size - 1)
     return x
 
 

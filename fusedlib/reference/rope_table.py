@@ -51,6 +51,8 @@ def rope_table_for(
     given = config if isinstance(config, Mapping) else config.to_dict()
     fields = {key: value for key, value in given.items() if value is not None}
     scaling = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if not isinstance(scaling, Mapping):
+        raise InputError(f"config: its rope_scaling must be a dict, not {scaling!r}")
     scaling = {key: value for key, value in scaling.items() if value is not None}
     context = int(_positive(fields, "max_position_embeddings", owner="config"))
     original = fields.get("original_max_position_embeddings")
@@ -69,9 +71,11 @@ def rope_table_for(
     if not head_dim:
         heads = _positive(fields, "num_attention_heads", owner="config")
         head_dim = _positive(fields, "hidden_size", owner="config") // heads
-    share = scaling.get("partial_rotary_factor", fields.get("partial_rotary_factor", 1))
-    base = fields.get("rope_theta")
-    return rope_table(int(head_dim * share), max_positions, base, scaling, device)
+    share = scaling.get("partial_rotary_factor", fields.get("partial_rotary_factor"))
+    # GPT-NeoX, GPT-J and MiniMax have their own names for these.
+    rotary_dim = fields.get("rotary_dim") or int(head_dim * (share or fields.get("rotary_pct", 1)))
+    base = fields.get("rope_theta", fields.get("rotary_emb_base"))
+    return rope_table(rotary_dim, max_positions, base, scaling, device)
 
 
 def _kind(scaling: Scaling) -> str:

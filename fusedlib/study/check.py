@@ -17,6 +17,7 @@ from fusedlib.errors import Unavailable
 from fusedlib.evidence.kernel_records import YOURS, Check
 from fusedlib.fusions.fusion import Case, Fusion, Inputs
 from fusedlib.fusions.judges import Finding
+from fusedlib.kernels import watch
 from fusedlib.ops import BACKENDS
 from fusedlib.study.awkward import AWKWARD, HUGE_STRIDE, PLAIN, Awkward
 
@@ -78,7 +79,7 @@ def check_one(
         return record("skipped", detail="this input does not fit in the GPU's memory")
     try:
         with torch.no_grad(), _poisoned_allocations(), np.errstate(all="ignore"):
-            result = kernel(**given)
+            result, _ = watch(lambda: kernel(**given))  # a replayed call would skip the poison
     except Unavailable as reason:
         return record("skipped", detail=str(reason))
     except Exception as error:

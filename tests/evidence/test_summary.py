@@ -70,7 +70,7 @@ def test_each_part_comes_from_the_newest_run_that_has_it_on_that_device():
 
 def test_interpreter_time_is_never_speed():
     found = Summary([run(timing({"fusedlib": 1}), steps=[step(900)], interpreted=True)])
-    assert found.to_json() == {"kernels": None, "steps": None, "studies": None}
+    assert found.to_json() == dict.fromkeys(["kernels", "steps", "studies", "failed_checks"])
 
 
 def test_harm_to_one_model_decides_a_fusions_accuracy():
@@ -94,6 +94,15 @@ def test_a_serving_gain_with_a_slower_decode_step_is_a_trade_off():
     speed, _ = found.verdicts("rope")
     assert speed.verdict == "trade-off"
     assert "batch 1 is a regression" in speed.reasons[-1]
+
+
+def test_a_failure_stands_until_that_check_is_run_again():
+    def checked(backend, status, day):
+        return run(checks=[Check(backend, "Model", "plain", 1, status)], day=day)
+
+    runs = [checked("triton", "failed", 1), checked("reference", "passed", 2)]
+    assert [check["backend"] for check in Summary(runs).to_json()["failed_checks"]] == ["triton"]
+    assert Summary([*runs, checked("triton", "passed", 3)]).to_json()["failed_checks"] is None
 
 
 def test_a_failed_check_outweighs_a_gain():

@@ -105,7 +105,7 @@ WRONG = {
         ("positions", torch.Tensor.float), ("positions", lambda p: p[1:]),
         ("q", lambda q: q[..., 1:]),
         ("q", lambda q: q[:1].expand(2, -1, -1)), ("k", lambda k: k[..., 2:]),
-        ("k", torch.Tensor.half),
+        ("k", torch.Tensor.half), ("q", lambda q: q.as_strided(q.shape, (256, 128, 1))),
         ("table", lambda t: t.repeat(1, 2)), ("table", lambda t: t[:, 1:]), ("style", "llama"),
         ("offsets", torch.zeros(3, dtype=torch.int64)),
     ],

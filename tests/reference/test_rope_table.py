@@ -100,3 +100,9 @@ def test_yarn_keeps_its_magnitude_keys(keys, magnitude):
 def test_a_wrong_argument_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
         rope_table(*arguments)
+
+
+@pytest.mark.parametrize("width", [{"rotary_pct": 0.25}, {"rotary_dim": 16}])
+def test_older_names_for_the_rotary_width_and_base_are_honoured(width):
+    config = {"head_dim": 64, "max_position_embeddings": 8, "rotary_emb_base": 500} | width
+    assert torch.equal(rope_table_for(config), rope_table(16, 8, base=500))
