@@ -103,11 +103,8 @@ def as_writable_tokens(name: str, x: Tensor, trailing: int) -> Tensor:
                 f"{name} cannot be changed in place: no single stride describes its leading "
                 f"dimensions (shape {list(x.shape)}, strides {x.stride()})"
             ) from None
-    outer = list(zip(x.stride()[:-1], x.shape, strict=False))
-    if len(outer) == 2 and outer[0][0] > outer[1][0]:
-        outer.reverse()
     extent = x.shape[-1]
-    for stride, size in outer:
+    for stride, size in sorted(zip(x.stride()[:-1], x.shape, strict=False), key=lambda s: s[0]):
         if stride < extent and size > 1 and x.numel():
             raise InputError(f"{name} cannot be changed in place: its rows overlap in memory")
         extent += stride * (size - 1)

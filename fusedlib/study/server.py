@@ -202,8 +202,8 @@ class Server:
         lines = [f"the {self.arm} server {what}: {self.secrets.hide(str(error))[:400]}"]
         if self._process:
             self._reader.join(0.5)  # a dying server's last words
-            if (status := self._process.poll()) is not None:
-                lines.append(f"It exited with status {status}.")
+            with suppress(subprocess.TimeoutExpired):  # its output closes just before it exits
+                lines.append(f"It exited with status {self._process.wait(0.5)}.")
             lines.append(f"The last lines of {self.log or 'its log'}:")
             lines += [f"  {line}" for line in list(self._tail) or ["(it wrote none)"]]
         return FusedlibError("\n".join(lines))

@@ -31,6 +31,22 @@ class Offline:
         return 0
 
 
+def reachable_before_wait(ptx):
+    """The lines that some path from the kernel's entry runs without having waited."""
+    lines = [line.split("//")[0].strip() for line in ptx[ptx.index(".entry") :].splitlines()]
+    seen, pending = set(), [0]
+    while pending:
+        at = pending.pop()
+        if at in seen or "griddepcontrol.wait" in lines[at] or lines[at] == "ret;":
+            continue
+        seen.add(at)
+        if jump := re.search(r"\bbra(?:\.uni)?\s+(\S+);", lines[at]):
+            pending.append(lines.index(f"{jump[1]}:"))
+        if not jump or lines[at].startswith("@"):
+            pending.append(at + 1)
+    return "\n".join(lines[at] for at in seen)
+
+
 def describe(kernel):
     found = {"threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size}
     found["shared"] = kernel.metadata.shared
@@ -38,10 +54,11 @@ def describe(kernel):
         spills = re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
         return found | {"spills": int(spills[1])}
     ptx = kernel.asm["ptx"]
-    before, waits, _ = ptx.rpartition("griddepcontrol.wait")
+    waits = "griddepcontrol.wait" in ptx
+    before = reachable_before_wait(ptx) if waits else ""
     accesses = r"\b(?:ld|st|atom|red|cp\.async)\.(?!param|shared)[\w.]*global[\w.]*"
     return found | {
-        "waits": bool(waits),
+        "waits": waits,
         "dependent_launch": kernel.metadata.launch_pdl,
         "before_wait": sorted(set(re.findall(accesses, before))),
         "narrow_loads": len(re.findall(r"ld\.(?:volatile\.)?global\.b(?:8|16)\b", ptx)),

@@ -50,6 +50,7 @@ def test_nothing_but_a_prefetch_hint_is_read_before_the_wait():
     for kernel in compiled("sm_90"):
         hint = {"ld.volatile.global.b32"} if "rope" in kernel["fusion"] else set()
         assert set(kernel["before_wait"]) <= hint, kernel
+    assert any(kernel["before_wait"] for kernel in compiled("sm_90"))  # the scan does see loads
 
 
 def test_real_shapes_get_wide_loads_and_rotations_and_routing_need_no_barrier():
