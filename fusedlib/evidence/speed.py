@@ -87,13 +87,23 @@ def speed_verdict(
 
 
 def serving_verdict(serving: Serving, steps: Sequence[Step] = ()) -> Verdict:
-    """Judge our own interleaved rounds. A step of the same model adds Amdahl's forecast."""
+    """Judge our own interleaved rounds. A step of the same model adds Amdahl's forecast.
+
+    A workload can gain in prefill while some batch decodes slower, so steps also guard a gain.
+    """
     off, on, again = (
         [{**serving.settings, **run} for run in serving.runs.get(arm, [])]
         for arm in ("off", "on", "off_again")
     )
     verdict = speed_verdict(off, on, off_again=again, paired=True, prefix_cache=False)
     alike = [step for step in steps if step.subject.model == serving.subject.model]
+    slower = [
+        f"A step at batch {step.batch} is a regression. {found.reasons[0]}"
+        for step in alike
+        if (found := step_verdict(step)).verdict == "regression"
+    ]
+    if verdict.verdict == "gain" and slower:
+        verdict = replace(verdict, verdict="trade-off", reasons=[*verdict.reasons, *slower])
     limits = [n for key in ("slots", "max_concurrency", "completed") for n in figures(off, key)]
     batch = min(limits, default=1)
     nearest = min(alike, key=lambda step: abs(step.batch - batch), default=None)

@@ -1,7 +1,7 @@
 """The newest evidence in a set of runs, gathered by fusion, device and model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -60,19 +60,8 @@ class ModelStudy:
 
     @property
     def speed(self) -> Verdict | None:
-        """A served model's verdict where there is one, else a bare decode step's.
-
-        A workload can gain in prefill while some batch decodes slower, so the steps guard it.
-        """
-        verdict = _weightiest(self.serving_verdicts or self.step_verdicts)
-        slower = [
-            f"A step at batch {step.batch} is a regression. {found.reasons[0]}"
-            for step, found in zip(self.records("steps"), self.step_verdicts, strict=True)
-            if found.verdict == "regression"
-        ]
-        if verdict and verdict.verdict == "gain" and slower:
-            return replace(verdict, verdict="trade-off", reasons=[*verdict.reasons, *slower])
-        return verdict
+        """A served model's verdict where there is one, else a bare decode step's."""
+        return _weightiest(self.serving_verdicts or self.step_verdicts)
 
     @cached_property
     def accuracy(self) -> Verdict | None:

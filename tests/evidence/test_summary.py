@@ -93,7 +93,7 @@ def test_a_serving_gain_with_a_slower_decode_step_is_a_trade_off():
     found = Summary([run(serving=[serving(1.03)], steps=[step(1050, batch=1), step(990)])])
     speed, _ = found.verdicts("rope")
     assert speed.verdict == "trade-off"
-    assert "batch 1 is a regression" in speed.reasons[-1]
+    assert any("batch 1 is a regression" in reason for reason in speed.reasons)
 
 
 def test_a_failure_stands_until_that_check_is_run_again():
