@@ -15,8 +15,9 @@ PYTHON := $(VENV)/bin/python
 
 .PHONY: report test lab peers notebooks setup
 
+# The live CPU work is mostly the interpreter's, and idle OpenMP threads only spin beside it.
 report: setup
-	$(PYTHON) -m fusedlib report $(ARGS)
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m fusedlib report $(ARGS)
 
 # The notebooks' stored outputs come from the interpreter, so nbval sees no GPU.
 test: setup
