@@ -139,6 +139,8 @@ def key_figure(verdict: Verdict) -> str:
     _, _, change, interval, _ = metric_cells(verdict.primary, metric)
     ends = f" (95% interval {interval})" * (interval != NONE)
     if verdict.primary == "mean_kl":
+        if metric.on == 0:
+            return "The logits are identical."
         against = f", {change} that of a harmless change{ends}" * (change != NONE)
         return f"The logits' mean KL is {metric.on:.2g} nats{against}."
     return f"{verdict.primary} changes by {change}{ends}."
