@@ -121,7 +121,7 @@ class Switches:
         """SwiGLU's first half. If the second takes a `format`, the result is in it."""
         if not format:
             return unfused.silu_mul(self.linear(layer, x))
-        if isinstance(x, Quantized) and self._streams(x):
+        if isinstance(layer, Fp8Linear) and isinstance(x, Quantized) and self._streams(x):
             return self._quantize(self._multiply(layer, x, True), format, False)
         return self._quantize(self.linear(layer, x), format, True)
 

@@ -5,7 +5,7 @@ A whole model would take minutes to compile, and Inductor fuses across no GEMM o
 """
 
 from collections.abc import Callable
-from functools import cache, partial, reduce, wraps
+from functools import cache, reduce, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -94,12 +94,14 @@ def rope(positions: Tensor, heads: Tensor, *, table: Tensor) -> Tensor:
 norm_rope = compiled(forms.norm_rope)
 
 
-@partial(compiled, **forms.OPTIONS)
-def rope_cache(positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any) -> Tensor:
+def _rope_cache(positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any) -> Tensor:
     """Only q is returned, so k is stored nowhere but in the cache."""
     kv_heads = options["key_cache"].shape[1]
-    heads = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    return forms.rope_cache(positions, *heads, slots=slots, **options)[0]
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    return forms.rope_cache(positions, q, k, v, slots=slots, **options)[0]
+
+
+rope_cache = compiled(_rope_cache, **forms.OPTIONS)
 
 
 @compiled

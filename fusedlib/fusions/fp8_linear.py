@@ -58,20 +58,21 @@ def least_bytes(out_dtype: torch.dtype, gated: bool, **tensors: Any) -> int:
 
 def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     oracle = partial(reference.fp8_linear, precision=torch.float64)
-    want, plain = oracle(**inputs), dict(inputs, gated=False, out_dtype=torch.float64)
+    want = oracle(**inputs)
+    plain: Inputs = {**inputs, "gated": False, "out_dtype": torch.float64}
     if finding := judges.misshapen("y", result, want):
         yield finding
         return
     y = oracle(**plain)
-    sizes = {name: inputs[name].float().abs() for name in ("values", "weight")}
+    sizes: Inputs = {**plain, "bias": None}
+    sizes |= {name: inputs[name].float().abs() for name in ("values", "weight")}
     rounding, floor = judges.roundoff(want.dtype), torch.finfo(want.dtype).smallest_normal
-    allowed = SUM_ERROR * oracle(**dict(plain | sizes, bias=None)) + 2 * rounding * y.abs()
+    allowed = SUM_ERROR * oracle(**sizes) + 2 * rounding * y.abs()
     if inputs["gated"]:
         (gate, up), (in_gate, in_up) = y.chunk(2, -1), allowed.chunk(2, -1)
         activation = torch.nn.functional.silu(gate).abs()
-        allowed = (
-            1.1 * in_gate * (up.abs() + in_up) + activation * in_up
-        )  # SiLU's slope is below 1.1
+        # SiLU's slope is below 1.1.
+        allowed = 1.1 * in_gate * (up.abs() + in_up) + activation * in_up
         allowed += judges.ROUNDINGS * rounding * want.double().abs()
     yield judges.within("y", result, want, allowed + rounding * floor)
 

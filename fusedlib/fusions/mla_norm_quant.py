@@ -42,7 +42,8 @@ def least_bytes(**inputs: Any) -> int:
 
 
 def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
-    q, kv = reference.mla_norm_quant(**dict(inputs, keep_normed=True), precision=torch.float64)
+    with_normed: Inputs = {**inputs, "keep_normed": True}
+    q, kv = reference.mla_norm_quant(**with_normed, precision=torch.float64)
     yield from judges.quantized(result[0], q, inputs, "q.")
     yield judges.close("kv", result[1], kv, judges.ROUNDINGS)
 

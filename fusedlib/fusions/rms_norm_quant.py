@@ -56,7 +56,8 @@ def least_bytes(x: Tensor, weight: Tensor, **options: Any) -> int:
 
 
 def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
-    want = reference.rms_norm_quant(**dict(inputs, keep_normed=True), precision=torch.float64)
+    with_normed: Inputs = {**inputs, "keep_normed": True}
+    want = reference.rms_norm_quant(**with_normed, precision=torch.float64)
     return judges.quantized(result, want, inputs)
 
 

@@ -62,7 +62,7 @@ def make_inputs(
     mla: bool = False,
     offsets: bool = False,
 ) -> Inputs:
-    inputs = dict(angles(tokens, device, rotary_dim, base, scaling), style=style)
+    inputs: Inputs = {**angles(tokens, device, rotary_dim, base, scaling), "style": style}
     if offsets:
         inputs["offsets"] = (inputs["positions"] // 3).int()
         inputs["positions"] = inputs["positions"] - inputs["offsets"]

@@ -38,7 +38,8 @@ def least_bytes(x: Tensor, **options: Any) -> int:
 
 
 def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
-    want = reference.silu_mul_quant(**dict(inputs, keep_normed=True), precision=torch.float64)
+    with_normed: Inputs = {**inputs, "keep_normed": True}
+    want = reference.silu_mul_quant(**with_normed, precision=torch.float64)
     return judges.quantized(result, want, inputs)
 
 
