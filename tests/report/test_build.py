@@ -68,7 +68,8 @@ def test_ctrl_c_changes_no_page_and_leaves_no_kernel(build, tmp_path):
         f"import os, time; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); "
         f"os.kill(os.getppid(), {signal.SIGINT.value}); time.sleep(60)"
     )
-    script = (
+    script = (  # a background job starts with SIGINT ignored
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
         "import sys; from pathlib import Path; from fusedlib.report.build import build_report; "
         "here = Path(sys.argv[1]); build_report(here / 'out', (), (), {'code': sys.argv[2]}, here)"
     )
