@@ -11,7 +11,7 @@ from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER, Step
 from fusedlib.evidence.statistics import Estimate, paired_ratio
 from fusedlib.evidence.summary import ModelStudy, Summary
 from fusedlib.report import models
-from fusedlib.report.document import Block, Caption, Line, Mark, Paragraph, Table
+from fusedlib.report.document import Block, Caption, Folded, Line, Mark, Paragraph, Table
 from fusedlib.report.render import Document
 from fusedlib.report.study import nothing
 from fusedlib.report.style import NEUTRAL, label, layout, look
@@ -81,7 +81,8 @@ class LayerView:
             changes = [f"{after - before:+,.0f}" for before, after in pairwise([peers, *added])]
             ends = [f"{us:,.0f}" for us in (added[-1], floor)]
             parts = " + ".join(f"{us:,.0f}" for us in step.floor_us.values())
-            rows.append([study.model, f"{step.batch}", f"{peers:,.0f}", *changes, *ends, parts])
+            model = f"{study.model} ({models.limits(step.subject)})"
+            rows.append([model, f"{step.batch}", f"{peers:,.0f}", *changes, *ends, parts])
         columns = ["model", "batch", "peers, µs", *(f"+{name}" for name in CHAIN), OURS, FLOOR]
         table = Table([*columns, "weights + attention + head"], rows)
         return Document([table, *self._sources()]) if rows else nothing("waterfall")
@@ -111,11 +112,12 @@ class LayerView:
             yield from ((study, step) for step in study.records("steps") if step.floor_us)
 
     def _sources(self) -> Iterator[Block]:
+        proofs: list[Block] = []
         for study in self._studies:
             subjects = {tuple(s.subject.notes): s.subject for s in study.records("steps")}
-            for subject in subjects.values():
-                yield Caption((Mark(study.model), f": {proof(subject)}."))
-            yield from provenance([study.runs["steps"]], self._live)
+            proofs += [Caption((Mark(study.model), f": {proof(s)}.")) for s in subjects.values()]
+        yield Folded("Kernel calls, and how each model was cut", proofs)
+        yield from provenance([study.runs["steps"] for study in self._studies], self._live)
 
 
 def _bars(step: Step) -> go.Bar:
