@@ -76,16 +76,27 @@ class LayerView:
 
     def waterfall(self) -> Document:
         rows: list[list[Line]] = []
+        floors: list[list[Line]] = []
         for study, step in self._waterfalls():
             peers, *added, floor = stages(step).values()
             changes = [f"{after - before:+,.0f}" for before, after in pairwise([peers, *added])]
             ends = [f"{us:,.0f}" for us in (added[-1], floor)]
-            parts = " + ".join(f"{us:,.0f}" for us in step.floor_us.values())
-            model = f"{study.model} ({models.limits(step.subject)})"
-            rows.append([model, f"{step.batch}", f"{peers:,.0f}", *changes, *ends, parts])
+            rows.append([study.model, f"{step.batch}", f"{peers:,.0f}", *changes, *ends])
+            parts = [f"{us:,.0f}" for us in step.floor_us.values()]
+            floors.append([study.model, f"{step.batch}", *parts])
+        if not rows:
+            return nothing("waterfall")
         columns = ["model", "batch", "peers, µs", *(f"+{name}" for name in CHAIN), OURS, FLOOR]
-        table = Table([*columns, "weights + attention + head"], rows)
-        return Document([table, *self._sources()]) if rows else nothing("waterfall")
+        cuts = dict.fromkeys(models.limits(step.subject) for _, step in self._waterfalls())
+        floor_table = Table(["model", "batch", "weights, µs", "attention", "head"], floors)
+        return Document(
+            [
+                Table(columns, rows),
+                Caption(f"Models have {'; '.join(cuts)}."),
+                Folded("What makes up the floor", [floor_table]),
+                *self._sources(),
+            ]
+        )
 
     def steps(self) -> Document:
         rows: list[list[Line]] = []
