@@ -10,6 +10,7 @@ from fusedlib.ops.arguments import (
     FLOATS,
     INDICES,
     as_writable_tokens,
+    check_apart,
     check_rows,
     check_tensor,
     number,
@@ -91,7 +92,7 @@ def _rope_cache(
     _check_scale("k_scale", k_scale, key_cache, head_dim)
     _check_scale("v_scale", v_scale, value_cache, head_dim)
     if backend != SHAPES:
-        _check_apart(q=q, k=k, v=v, key_cache=key_cache, value_cache=value_cache)
+        check_apart(q=q, k=k, v=v, key_cache=key_cache, value_cache=value_cache)
     if q.is_cpu and backend != SHAPES:
         _check_slots(slots, key_cache.shape[0] * key_cache.shape[1])
         cached = (slots >= 0).nonzero()[:, 0]
@@ -162,13 +163,6 @@ def _check_scale(name: str, scale: Any, cache: Tensor, head_dim: int) -> None:
     if scale.numel() != 1 and scale.shape != (heads,):
         each = f", or have shape [{heads}]" if heads > 1 else ""
         raise InputError(f"{name} must hold one element{each}; got shape {list(scale.shape)}")
-
-
-def _check_apart(**tensors: Tensor) -> None:
-    owners: dict[int, str] = {}
-    for name, x in tensors.items():
-        if x.numel() and (owner := owners.setdefault(x.data_ptr(), name)) != name:
-            raise InputError(f"{name} is the same memory as {owner}, which is changed in place")
 
 
 def _check_slots(slots: Tensor, capacity: int) -> None:

@@ -11,6 +11,7 @@ from fusedlib.ops.arguments import (
     INDICES,
     as_tokens,
     as_writable_tokens,
+    check_apart,
     check_choice,
     check_rows,
     check_tensor,
@@ -127,8 +128,8 @@ def _rope_in_place(
     backend: str,
 ) -> None:
     positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
-    if k is not None and backend != SHAPES and k.numel() and k.data_ptr() == q.data_ptr():
-        raise InputError("k cannot be changed in place: it is the same memory as q")
+    if k is not None and backend != SHAPES:
+        check_apart(q=q, k=k)
     q, k = as_writable_tokens("q", q, 2), None if k is None else as_writable_tokens("k", k, 2)
     run = implementation("rope_", backend, q.device, _rope_shapes)
     run(positions, q, k, table, style=style, offsets=offsets)
