@@ -116,3 +116,17 @@ def nbytes(*tensors: Tensor | None) -> int:
 def norm_weight(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Near 1, as trained weights are, but different enough that a misplaced one shows."""
     return torch.empty(width, dtype=dtype, device=device).normal_(1, 0.25)
+
+
+def quant_case(model: str, width: int, quant: str, note: str = "", **params: Any) -> Case:
+    return Case(model, {"width": width, "quant": quant, **params}, f"{quant} {note}".strip())
+
+
+def quant_scales(quant: str, bound: float | None, device: torch.device) -> Inputs:
+    """The `scale` and `scale_ub` arguments of a quantising op, where it takes them."""
+    inputs: Inputs = {}
+    if quant == "fp8_static":
+        inputs["scale"] = torch.full((1,), 0.01, device=device)  # the largest values saturate
+    if bound is not None:
+        inputs["scale_ub"] = torch.full((1,), bound, device=device)
+    return inputs

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
-from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
+from fusedlib.fusions.fusion import Fusion, Inputs, nbytes, norm_weight, quant_case, quant_scales
 from fusedlib.paths import DATA
 
 
@@ -41,11 +41,7 @@ def make_inputs(
     inputs["weight"] = norm_weight(width, dtype, device)
     if add:
         inputs["residual"] = torch.randn_like(inputs["x"])
-    if quant == "fp8_static":
-        inputs["scale"] = torch.full((1,), 0.01, device=device)  # the largest values saturate
-    if bound is not None:
-        inputs["scale_ub"] = torch.full((1,), bound, device=device)
-    return inputs
+    return inputs | quant_scales(quant, bound, device)
 
 
 def least_bytes(x: Tensor, weight: Tensor, **options: Any) -> int:
@@ -61,10 +57,6 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     return judges.quantized(result, want, inputs)
 
 
-def _case(model: str, width: int, quant: str, note: str = "", **params: Any) -> Case:
-    return Case(model, {"width": width, "quant": quant, **params}, f"{quant} {note}".strip())
-
-
 FUSION = Fusion(
     name="rms_norm_quant",
     title="RMSNorm + quant",
@@ -72,23 +64,23 @@ FUSION = Fusion(
     reference=reference.rms_norm_quant,
     make_inputs=make_inputs,
     cases=[
-        _case("Qwen3-14B", 5120, "fp8_per_token"),
-        _case("Qwen3-14B", 5120, "fp8_static"),
-        _case("Qwen3-14B", 5120, "fp8_per_group", scale_layout="column"),
-        _case("Llama-3-8B", 4096, "fp8_static", "no residual", eps=1e-5, add=False),
-        _case("Qwen3-Coder-480B", 6144, "fp8_per_token"),
-        _case("DeepSeek-V3", 7168, "fp8_per_group", scale_layout="column"),
+        quant_case("Qwen3-14B", 5120, "fp8_per_token"),
+        quant_case("Qwen3-14B", 5120, "fp8_static"),
+        quant_case("Qwen3-14B", 5120, "fp8_per_group", scale_layout="column"),
+        quant_case("Llama-3-8B", 4096, "fp8_static", "no residual", eps=1e-5, add=False),
+        quant_case("Qwen3-Coder-480B", 6144, "fp8_per_token"),
+        quant_case("DeepSeek-V3", 7168, "fp8_per_group", scale_layout="column"),
     ],
     variants=[
-        _case("SmolLM2-135M", 576, "fp8_per_token", "captured", eps=1e-5, captured=True),
-        _case(
+        quant_case("SmolLM2-135M", 576, "fp8_per_token", "captured", eps=1e-5, captured=True),
+        quant_case(
             "SmolLM2-135M", 576, "fp8_per_group", "captured", eps=1e-5, captured=True, group_size=64
         ),
-        _case("Llama-3-8B", 4096, "int8_per_token", eps=1e-5),
-        _case("Llama-3-8B", 4096, "fp8_per_token", "bounded", eps=1e-5, add=False, bound=2.0),
-        _case("Gemma-2-2B", 2304, "fp8_per_token", "1 + w", gemma=True, keep_normed=True),
-        _case("DeepSeek-V2-Lite", 2048, "fp8_per_group", "row scales"),
-        _case(
+        quant_case("Llama-3-8B", 4096, "int8_per_token", eps=1e-5),
+        quant_case("Llama-3-8B", 4096, "fp8_per_token", "bounded", eps=1e-5, add=False, bound=2.0),
+        quant_case("Gemma-2-2B", 2304, "fp8_per_token", "1 + w", gemma=True, keep_normed=True),
+        quant_case("DeepSeek-V2-Lite", 2048, "fp8_per_group", "row scales"),
+        quant_case(
             "DeepSeek-V2-Lite",
             2048,
             "fp8_per_group",
@@ -96,8 +88,10 @@ FUSION = Fusion(
             ue8m0=True,
             scale_layout="column_aligned",
         ),
-        _case("DeepSeek-V2-Lite", 2048, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz),
-        _case("DeepSeek-V2-Lite", 2048, "mxfp4", "shuffled", scale_layout="shuffled"),
+        quant_case(
+            "DeepSeek-V2-Lite", 2048, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz
+        ),
+        quant_case("DeepSeek-V2-Lite", 2048, "mxfp4", "shuffled", scale_layout="shuffled"),
     ],
     activations=["x", "residual"],
     weights=["weight"],

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
-from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
+from fusedlib.fusions.fusion import Fusion, Inputs, nbytes, quant_case, quant_scales
 
 
 def make_inputs(
@@ -25,11 +25,7 @@ def make_inputs(
 ) -> Inputs:
     x = torch.randn(tokens, width * (1 + gated), dtype=dtype, device=device)
     inputs: Inputs = {"x": x, "quant": quant, "gated": gated, **options}
-    if quant == "fp8_static":
-        inputs["scale"] = torch.full((1,), 0.01, device=device)  # the largest values saturate
-    if bound is not None:
-        inputs["scale_ub"] = torch.full((1,), bound, device=device)
-    return inputs
+    return inputs | quant_scales(quant, bound, device)
 
 
 def least_bytes(x: Tensor, **options: Any) -> int:
@@ -43,10 +39,6 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     return judges.quantized(result, want, inputs)
 
 
-def _case(model: str, width: int, quant: str, note: str = "", **params: Any) -> Case:
-    return Case(model, {"width": width, "quant": quant, **params}, f"{quant} {note}".strip())
-
-
 FUSION = Fusion(
     name="silu_mul_quant",
     title="SiLU-mul + quant",
@@ -54,16 +46,18 @@ FUSION = Fusion(
     reference=reference.silu_mul_quant,
     make_inputs=make_inputs,
     cases=[
-        _case("Qwen3-14B", 17408, "fp8_per_token"),
-        _case("Qwen3-14B", 17408, "fp8_per_group", scale_layout="column"),
-        _case("Llama-3-8B", 14336, "fp8_static"),
+        quant_case("Qwen3-14B", 17408, "fp8_per_token"),
+        quant_case("Qwen3-14B", 17408, "fp8_per_group", scale_layout="column"),
+        quant_case("Llama-3-8B", 14336, "fp8_static"),
     ],
     variants=[
-        _case("SmolLM2-135M", 1536, "fp8_per_token", "bounded", bound=2.0, keep_normed=True),
-        _case("SmolLM2-135M", 576, "fp8_per_token", "no gate", gated=False),
-        _case("SmolLM2-135M", 576, "fp8_per_group", "no gate", gated=False, group_size=64),
-        _case("DeepSeek-V2-Lite", 1408, "fp8_per_group", "ue8m0", ue8m0=True),
-        _case("DeepSeek-V2-Lite", 1408, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz),
+        quant_case("SmolLM2-135M", 1536, "fp8_per_token", "bounded", bound=2.0, keep_normed=True),
+        quant_case("SmolLM2-135M", 576, "fp8_per_token", "no gate", gated=False),
+        quant_case("SmolLM2-135M", 576, "fp8_per_group", "no gate", gated=False, group_size=64),
+        quant_case("DeepSeek-V2-Lite", 1408, "fp8_per_group", "ue8m0", ue8m0=True),
+        quant_case(
+            "DeepSeek-V2-Lite", 1408, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz
+        ),
     ],
     activations=["x"],
     odd_sizes={"width": 769},
