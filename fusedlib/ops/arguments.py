@@ -58,13 +58,6 @@ def check_scalar_tensor(name: str, value: Any, device: torch.device) -> None:
         raise InputError(f"{name} must hold one element; got shape {list(value.shape)}")
 
 
-def check_apart(**tensors: Tensor) -> None:
-    owners: dict[int, str] = {}
-    for name, x in tensors.items():
-        if x.numel() and (owner := owners.setdefault(x.data_ptr(), name)) != name:
-            raise InputError(f"{name} is the same memory as {owner}, which is changed in place")
-
-
 def check_choice(name: str, value: Any, choices: Sequence[Any], context: str = "") -> None:
     if value not in choices:
         raise InputError(f"{name} must be {_either(choices)}{context}; got {value!r}")

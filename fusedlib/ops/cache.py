@@ -10,12 +10,12 @@ from fusedlib.ops.arguments import (
     FLOATS,
     INDICES,
     as_writable_tokens,
-    check_apart,
     check_rows,
     check_tensor,
     number,
 )
 from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.overlap import check_apart
 from fusedlib.ops.rotary import check_rope
 from fusedlib.reference.formats import FP8
 
@@ -92,7 +92,11 @@ def _rope_cache(
     _check_scale("k_scale", k_scale, key_cache, head_dim)
     _check_scale("v_scale", v_scale, value_cache, head_dim)
     if backend != SHAPES:
-        check_apart(q=q, k=k, v=v, key_cache=key_cache, value_cache=value_cache)
+        check_apart(
+            {"q": q, "k": k, "key_cache": key_cache, "value_cache": value_cache}, v=v,
+            positions=positions, table=table, slots=slots, q_weight=q_weight, k_weight=k_weight,
+            k_scale=k_scale, v_scale=v_scale,
+        )  # fmt: skip
     if q.is_cpu and backend != SHAPES:
         _check_slots(slots, key_cache.shape[0] * key_cache.shape[1])
         cached = (slots >= 0).nonzero()[:, 0]

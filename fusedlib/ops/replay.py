@@ -1,17 +1,19 @@
 """Repeating a GPU call without checking and planning it again.
 
-An op's checks, its outputs' layout and its launch depend only on its arguments' metadata. So the
-first call with some metadata is watched, and later ones just allocate and launch. That takes the
-host a third of the time.
+An op's outputs' layout, its launch, and every check but that for overlap depend only on its
+arguments' metadata. So the first call with some metadata is watched, and later ones just allocate
+and launch. That takes the host a third of the time.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedlib.kernels import Launch, watch, watcher
+from fusedlib.ops.overlap import Finder, overlap_finder
 
 _MOST_KEPT = 4096
 _HIP = torch.version.hip is not None
@@ -21,7 +23,7 @@ def replaying(
     body: Callable[..., Any], tensor_count: int, mutated: Sequence[int], count: Callable[[], None]
 ) -> Callable[..., Any]:
     """Wrap `body`, whose first `tensor_count` arguments are tensors or None."""
-    known: dict[Any, Callable[[list[Any]], Any]] = {}
+    known: dict[Any, tuple[Callable[[list[Any]], Any], Finder]] = {}
 
     def call(*args: Any) -> Any:
         tensors = args[:tensor_count]
@@ -34,25 +36,37 @@ def replaying(
                 address and (t.shape, t.stride(), t.dtype, t.get_device(), address & 15)
                 for t, address in zip(tensors, addresses)  # noqa: B905
             ]
-            # Aliases change the count of addresses. AMD's compiler also looks at storage sizes.
-            key = (args[tensor_count:], len(set(addresses)), _HIP and _small(tensors), *layouts)
-            replay = known.get((torch._C._cuda_getDevice(), key))
+            # AMD's compiler also looks at storage sizes.
+            key = (args[tensor_count:], _HIP and _small(tensors), *layouts)
+            seen = known.get((torch._C._cuda_getDevice(), key))
         except (AttributeError, TypeError):  # body names the argument that is at fault
             return body(*args)
 
-        if replay is not None and watcher.get() is None:
+        if seen is not None and watcher.get() is None:
+            repeat, finder = seen
             if mutated:
+                if _overlap(finder, *addresses):
+                    return body(*args)  # which names the two
                 torch._C._increment_version([tensors[i] for i in mutated if addresses[i]])
             count()
-            return replay(addresses)
+            return repeat(addresses)
         result, launches = watch(lambda: body(*args))
         if len(launches) == 1 and (replay := _record(launches[0], addresses, result)):
             if len(known) >= _MOST_KEPT:
                 known.clear()
-            known[launches[0].tensors[0].get_device(), key] = replay
+            known[launches[0].tensors[0].get_device(), key] = (
+                replay,
+                overlap_finder(tensors, mutated),
+            )
         return result
 
     return call
+
+
+@lru_cache(_MOST_KEPT)
+def _overlap(finder: Finder, *addresses: int | None) -> bool:
+    """Addresses recur, and a look-up costs less than comparing each pair of tensors."""
+    return finder(addresses) is not None
 
 
 def _small(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:

@@ -11,7 +11,6 @@ from fusedlib.ops.arguments import (
     INDICES,
     as_tokens,
     as_writable_tokens,
-    check_apart,
     check_choice,
     check_rows,
     check_tensor,
@@ -20,6 +19,7 @@ from fusedlib.ops.arguments import (
     with_leading,
 )
 from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.overlap import check_apart
 
 MAX_HEAD_DIM = 4096
 
@@ -128,9 +128,9 @@ def _rope_in_place(
     backend: str,
 ) -> None:
     positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
-    if k is not None and backend != SHAPES:
-        check_apart(q=q, k=k)
     q, k = as_writable_tokens("q", q, 2), None if k is None else as_writable_tokens("k", k, 2)
+    if backend != SHAPES:
+        check_apart({"q": q, "k": k}, positions=positions, table=table, offsets=offsets)
     run = implementation("rope_", backend, q.device, _rope_shapes)
     run(positions, q, k, table, style=style, offsets=offsets)
     torch.autograd.graph.increment_version(q if k is None else (q, k))
@@ -171,6 +171,9 @@ def _qk_norm_rope_in_place(
     positions, _ = _check_angles(positions, None, table, style, qkv, 1, q_weight.shape[0], backend)
     run = implementation("qk_norm_rope_", backend, qkv.device, _qkv_shapes)
     qkv = as_writable_tokens("qkv", qkv, 1)
+    if backend != SHAPES:
+        weights = {"q_weight": q_weight, "k_weight": k_weight}
+        check_apart({"qkv": qkv}, positions=positions, table=table, **weights)
     run(positions, qkv, table, q_weight, k_weight, style=style, **options)
     torch.autograd.graph.increment_version(qkv)
 

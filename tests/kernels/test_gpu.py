@@ -41,7 +41,7 @@ def test_aliased_arguments_are_not_mistaken_for_a_call_seen_before():
 
     positions, table = torch.arange(2, device="cuda"), fl.rope_table(64, 8, base=1e4).cuda()
     fl.rope_(positions, x[:, None], y[:, None], table)
-    with pytest.raises(fl.InputError, match="same memory"):
+    with pytest.raises(fl.InputError, match="shares memory"):
         fl.rope_(positions, x[:, None], x[:, None], table)
 
 

@@ -112,5 +112,5 @@ def test_a_wrong_argument_is_named_before_anything_is_written(name, argument, wr
 
 def test_one_cache_for_both_keys_and_values_is_refused(device):
     inputs = seeded("rope_cache", 0, 2, device)
-    with pytest.raises(fl.InputError, match="value_cache is the same memory as key_cache"):
+    with pytest.raises(fl.InputError, match="value_cache shares memory with key_cache"):
         fl.rope_cache_(**inputs | {"value_cache": inputs["key_cache"]})
