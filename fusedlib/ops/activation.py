@@ -8,8 +8,9 @@ from torch import Tensor
 from fusedlib.errors import InputError
 from fusedlib.ops.arguments import as_tokens, check_choice, check_rows, flag
 from fusedlib.ops.dispatch import implementation, register
-from fusedlib.ops.quantized import as_format, check_format, default_fp8, pack, unpack
+from fusedlib.ops.quantized import as_format, check_format, pack, unpack
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
+from fusedlib.reference.quant import default_fp8
 
 _QUANTS = ("fp8_static", "fp8_per_token", "fp8_per_group")
 

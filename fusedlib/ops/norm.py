@@ -8,8 +8,9 @@ from torch import Tensor
 from fusedlib.errors import InputError
 from fusedlib.ops.arguments import FLOATS, as_tokens, check_rows, flag, number, with_leading
 from fusedlib.ops.dispatch import implementation, register
-from fusedlib.ops.quantized import as_format, check_format, default_fp8, pack, unpack
+from fusedlib.ops.quantized import as_format, check_format, pack, unpack
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
+from fusedlib.reference.quant import default_fp8
 
 
 def rms_norm_quant(

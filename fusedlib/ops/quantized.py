@@ -1,7 +1,6 @@
 """What the quantising ops share: their format options, and passing a result through torch."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,6 @@ from fusedlib.reference.formats import FP8, MX_BLOCK, QUANTS, Format, Quantized
 
 MAX_WIDTH = 2**18
 _LAYOUTS = {"fp8_per_group": ("row", "column", "column_aligned"), "mxfp4": ("row", "shuffled")}
-
-
-def default_fp8(x: Any) -> torch.dtype:
-    """The FP8 type that the GEMMs of x's device take."""
-    if torch.version.hip and isinstance(x, Tensor) and x.is_cuda:
-        return FP8[torch.cuda.get_device_properties(x.device).gcnArchName.startswith("gfx94")]
-    return torch.float8_e4m3fn
 
 
 def as_format(

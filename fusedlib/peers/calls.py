@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedlib.peers import Adapter
 from fusedlib.peers.loading import need
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
+from fusedlib.reference.quant import format_for
 
 Result = TypeVar("Result")
 Launch = Callable[[], Result]
@@ -32,7 +33,7 @@ class Norm:
 
     @classmethod
     def of(cls, x: Tensor, weight: Tensor, *, quant: str = "fp8_per_token", **rest: Any) -> "Norm":
-        return cls(x, weight, format=_take_format(quant, rest), **rest)
+        return cls(x, weight, format=_take_format(x, quant, rest), **rest)
 
     def outputs(self, normed: Tensor | None = None) -> Quantized:
         """Room for the result of a peer that updates the residual in place."""
@@ -190,7 +191,7 @@ class Activation:
 
     @classmethod
     def of(cls, x: Tensor, *, quant: str = "fp8_per_token", **rest: Any) -> "Activation":
-        return cls(x, format=_take_format(quant, rest), **rest)
+        return cls(x, format=_take_format(x, quant, rest), **rest)
 
     def need_plain(self, title: str) -> Quantized:
         """Refuse what the CUDA peers do not serve, and make room for the result."""
@@ -238,8 +239,9 @@ def _dense(x: Tensor) -> Tensor:
     return x if ready else x.clone(memory_format=torch.contiguous_format)
 
 
-def _take_format(quant: str, options: dict[str, Any]) -> Format:
-    return Format(quant, **{name: options.pop(name) for name in Format._fields if name in options})
+def _take_format(x: Tensor, quant: str, options: dict[str, Any]) -> Format:
+    taken = {name: options.pop(name) for name in Format._fields if name in options}
+    return format_for(x, quant, **taken)
 
 
 def adapter(call: Callable[..., Any], prepare: Callable[[Any], Launch[Any]]) -> Adapter:

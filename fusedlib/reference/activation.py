@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.reference.formats import Format, Quantized
-from fusedlib.reference.quant import quantize
+from fusedlib.reference.formats import Quantized
+from fusedlib.reference.quant import format_for, quantize
 
 
 def silu_mul(x: Tensor, precision: torch.dtype = torch.float32) -> Tensor:
@@ -28,6 +28,6 @@ def silu_mul_quant(
 ) -> Quantized:
     """Quantise silu(gate) * up; or, if not `gated`, x itself. `normed` is what was quantised."""
     y = silu_mul(x, precision) if gated else x
-    out = quantize(y, Format(quant, **format_options), scale, scale_ub, precision)
+    out = quantize(y, format_for(x, quant, **format_options), scale, scale_ub, precision)
     normed = y.clone(memory_format=torch.contiguous_format) if keep_normed else None
     return Quantized(out.values, out.scales, None, normed, out.format)

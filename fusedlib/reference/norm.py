@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.reference.formats import Format, Quantized
-from fusedlib.reference.quant import quantize
+from fusedlib.reference.formats import Quantized
+from fusedlib.reference.quant import format_for, quantize
 
 
 def rms_norm(
@@ -39,7 +39,7 @@ def rms_norm_quant(
     """Add, normalise, quantise. Each step reads what the unfused step before it would store."""
     h = x if residual is None else (x.to(precision) + residual.to(precision)).to(x.dtype)
     y = rms_norm(h, weight, eps, gemma, precision)
-    out = quantize(y, Format(quant, **format_options), scale, scale_ub, precision)
+    out = quantize(y, format_for(x, quant, **format_options), scale, scale_ub, precision)
     summed = None if residual is None else h
     return Quantized(out.values, out.scales, summed, y if keep_normed else None, out.format)
 

@@ -1,9 +1,29 @@
 """Quantisation to FP8, INT8 and MXFP4."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fusedlib.reference.formats import Format, Quantized, round_up
+
+
+def default_fp8(x: Any) -> torch.dtype:
+    """The FP8 type that the GEMMs of x's device take."""
+    return torch.float8_e4m3fnuz if _on_gfx94(x) else torch.float8_e4m3fn
+
+
+def _on_gfx94(x: Any) -> bool:
+    if not (torch.version.hip and isinstance(x, Tensor) and x.is_cuda):
+        return False
+    return torch.cuda.get_device_properties(x.device).gcnArchName.startswith("gfx94")
+
+
+def format_for(
+    x: Tensor, quant: str, fp8_dtype: torch.dtype | None = None, **options: Any
+) -> Format:
+    """The format that an op's keywords name for x."""
+    return Format(quant, fp8_dtype=fp8_dtype or default_fp8(x), **options)
 
 
 def quantize(

@@ -16,7 +16,6 @@ from fusedlib.reference.formats import Format, spread
 from fusedlib.reference.quant import quantize, split_groups
 from fusedlib.reference.rotary import rotate
 
-FP8 = torch.float8_e4m3fn
 ENTRIES = {}
 
 
@@ -35,13 +34,19 @@ def normalise(x, weight, eps, residual=None, gemma=False):
     return y, None if residual is None else h.to(x.dtype)
 
 
+def fp8():
+    return sys.modules["aiter"].dtypes.fp8
+
+
 def fp8_codes(y):
-    return y.nan_to_num(448).clamp(-448, 448).to(FP8)  # its clamp loses NaN
+    most = torch.finfo(fp8()).max
+    return y.nan_to_num(most).clamp(-most, most).to(fp8())  # its clamp loses NaN
 
 
 def fp8_groups(y, group):
     format = Format("fp8_per_group", group) if group else Format("fp8_per_token")
-    scales = split_groups(y, format).abs().nan_to_num(0).amax(2).clamp(min=1e-10) / 448
+    peaks = split_groups(y, format).abs().nan_to_num(0).amax(2).clamp(min=1e-10)
+    scales = peaks / torch.finfo(fp8()).max
     return fp8_codes(y / spread(scales, format, y.shape[1])), scales
 
 
@@ -127,7 +132,7 @@ def fused_rms_fp8_per_tensor_static_quant(
     dtype_quant=torch.uint8, res1=None, output_unquantized_inp1=False,
     rmsnorm_convert_to_inp1_type=False,
 ):  # fmt: skip
-    assert dtype_quant == FP8
+    assert dtype_quant == fp8()
     assert inp2 is None
     return allocating(
         lambda y: fp8_codes(y / inp1_scale), inp1, inp1_weight, inp1_epsilon, None, None, None,
@@ -141,7 +146,7 @@ def fused_rms_fp8_group_quant(
     group_size=128, dtype_quant=torch.uint8, res1=None, output_unquantized_inp1=False,
     transpose_scale=False, is_x_scale_strided=False,
 ):  # fmt: skip
-    assert dtype_quant == FP8
+    assert dtype_quant == fp8()
 
     def quant(y):
         codes, scales = fp8_groups(y, group_size)
@@ -291,14 +296,16 @@ def triton_grouped_topk(
 
 @pytest.fixture(params=["rocm", "nvidia"])
 def platform(request, monkeypatch):
-    """Installs the fake. Off ROCm, only its Triton entries exist."""
-    rocm = request.param == "rocm"
+    """Installs the fake. Off ROCm, only its Triton entries exist. "gfx942" is ROCm with fnuz."""
+    rocm, fnuz = request.param != "nvidia", request.param == "gfx942"
+    dtypes = SimpleNamespace(fp8=torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn)
     for name, functions in ENTRIES.items():
         module = ModuleType(name)
         if rocm or ".triton." in name:
             vars(module).update(functions)
         monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setitem(sys.modules, "aiter", SimpleNamespace(dtypes=SimpleNamespace(fp8=FP8)))
+    monkeypatch.setitem(sys.modules, "aiter", SimpleNamespace(dtypes=dtypes))
+    monkeypatch.setattr("fusedlib.reference.quant._on_gfx94", lambda x: fnuz)
     monkeypatch.setattr(torch.version, "hip", "7.0" if rocm else None)
     monkeypatch.setattr(library, "load", lambda: "fake")
     monkeypatch.setattr(library, "_on_gpu", lambda x: True)

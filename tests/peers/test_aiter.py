@@ -71,6 +71,33 @@ def test_the_timed_launch_is_right_without_the_back_ends_help(fusion, platform, 
     assert outcome.status == ("skipped" if untimed else "passed"), outcome.detail
 
 
+@pytest.mark.parametrize("platform", ["gfx942"], indirect=True)
+@pytest.mark.parametrize("name", ["rms_norm_quant", "mla_norm_quant"])
+def test_on_gfx942_the_oracle_and_the_back_ends_agree_on_the_devices_fp8(name, platform):
+    fusion = FUSIONS[name]
+    cases = [case for case in fusion.cases[:3] if case.quant != "mxfp4"]
+
+    checks = check(fusion, backend_kernels(fusion, ["aiter", "reference"]), cases, CPU, tokens=(3,))
+
+    assert [c for c in checks if c.status == "failed"] == []
+    assert [c.status for c in checks if c.input == "plain"] == ["passed"] * 2 * len(cases)
+
+
+@pytest.mark.parametrize("platform", ["gfx942"], indirect=True)
+@pytest.mark.parametrize("quant", ["fp8_static", "fp8_per_token", "fp8_per_group"])
+def test_fnuz_codes_stop_at_224_although_aiters_reach_240(quant, platform):
+    x, weight = P.repeat(3, 64).bfloat16(), torch.ones(256).bfloat16()
+    options = {"eps": 1e-6, "quant": quant}
+    if quant == "fp8_static":
+        options["scale"] = torch.tensor([1e-3])
+
+    bare = aiter.ADAPTERS["rms_norm_quant"]["aiter"](x, weight, **options)()
+    out = fl.rms_norm_quant(x, weight, backend="aiter", **options)
+
+    assert (bare.codes().min(), out.codes().min()) == (-240, -224)
+    assert (out.values.dtype, out.normed) == (torch.float8_e4m3fnuz, None)
+
+
 def test_aligned_column_scales_get_their_padding_although_aiter_has_none(platform):
     x, weight = P.repeat(3, 64).bfloat16(), torch.ones(256).bfloat16()
     options = {"quant": "fp8_per_group", "scale_layout": "column_aligned"}

@@ -11,7 +11,7 @@ from fusedlib.peers.aiter import norm, rotary, routing
 from fusedlib.peers.aiter.library import need_reachable
 from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing
 from fusedlib.reference.formats import Quantized, empty_quantized
-from fusedlib.reference.quant import split_groups
+from fusedlib.reference.quant import quantize, split_groups
 
 
 def rms_norm_quant(x: Tensor, weight: Tensor, **options: Any) -> Quantized:
@@ -109,6 +109,13 @@ def _norm_quant(call: Norm, kv: Latent | None = None) -> norm.Pair:
         need_reachable(x)
         out = empty_quantized(x, format, call.scale, call.residual is not None, call.keep_normed)
         return out, kv.x.new_empty(kv.x.shape) if kv else None
+    if format.dtype == torch.float8_e4m3fnuz:
+        # aiter scales and saturates these codes at 240, not 224, so only its norm is used.
+        out, kv_out = norm.prepare(replace(call, keep_normed=True), kv)()
+        assert out.normed is not None
+        normed = out.normed if call.keep_normed else None
+        exact = quantize(out.normed, format, call.scale)
+        return exact._replace(residual=out.residual, normed=normed), kv_out
     # aiter cannot align columns, and leaves the padding of shuffled scales unwritten.
     native = format if format.scale_layout == "column" else format._replace(scale_layout="row")
     out, kv_out = norm.prepare(replace(call, format=native), kv)()
