@@ -8,3 +8,9 @@ _ROOT = PACKAGE if (PACKAGE / "data").is_dir() else PACKAGE.parent
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"
 RECORDED_RUNS = DATA / "runs"
+
+
+def recorded_folders() -> list[Path]:
+    """The leading device's runs, then each other's. `compile` times a pass, and not a fusion."""
+    others = {file.parent for file in RECORDED_RUNS.glob("*/*.json")}
+    return [RECORDED_RUNS, *sorted(others - {RECORDED_RUNS / "compile"})]

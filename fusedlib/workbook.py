@@ -38,6 +38,7 @@ class Parameters:
     backend: str = "triton"
     tokens: int | list[int] | None = None
     run: str | list[str] | None = None
+    device: str | None = None
     live: str | list[str] | None = field(default_factory=lambda: ["check"])
     quick: bool = True
     model: str | None = None
@@ -50,11 +51,7 @@ class Study(StudyView):
     """A fusion, "all" or "decode_layer": the parts in `live` are measured, and the rest read."""
 
     def __init__(self, fusion: str, **parameters: Any) -> None:
-        _refuse_unknown(parameters, _names(Parameters))
-        try:
-            given = msgspec.convert(parameters, Parameters)
-        except msgspec.ValidationError as error:
-            raise InputError(f"a parameter has the wrong type: {error}") from None
+        given = _checked(parameters)
         runs = load_runs(_listed(given.run))
         notes: list[str] = []
         live = _measure(fusion, given, notes)
@@ -62,7 +59,7 @@ class Study(StudyView):
             runs = [_narrowed(run, given) if run.fusion == fusion else run for run in runs]
         if (given.dtype, given.backend) != (Parameters.dtype, Parameters.backend):
             notes.append("dtype and backend apply to what ran live, not to recorded results.")
-        super().__init__(fusion, Summary(runs, live), notes)
+        super().__init__(fusion, Summary(runs, live, given.device), notes)
 
     @classmethod
     def from_notebook(cls, fusion: str, variables: Mapping[str, Any]) -> Self:
@@ -83,7 +80,8 @@ class Overview(OverviewView):
 
     @classmethod
     def from_notebook(cls, variables: Mapping[str, Any]) -> Self:
-        return cls(Summary(load_runs(_listed(_parameters(variables, ["run"]).get("run")))))
+        given = _checked(_parameters(variables, ["run", "device"]))
+        return cls(Summary(load_runs(_listed(given.run)), device=given.device))
 
 
 def table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> Document:
@@ -175,6 +173,14 @@ def _narrowed(run: Run, given: Parameters) -> Run:
         and (not given.tokens or timing.tokens in _listed(given.tokens))
     ]
     return replace(run, bench=replace(run.bench, timings=timings) if timings else None)
+
+
+def _checked(parameters: Mapping[str, Any]) -> Parameters:
+    _refuse_unknown(parameters, _names(Parameters))
+    try:
+        return msgspec.convert(parameters, Parameters)
+    except msgspec.ValidationError as error:
+        raise InputError(f"a parameter has the wrong type: {error}") from None
 
 
 def _parameters(variables: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import pytest
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.kernels import rms_norm_quant as kernel
 from fusedlib.paths import NOTEBOOKS
-from fusedlib.workbook import Study, source
-from tests.synthetic_runs import full_run, run, scores, subject
+from fusedlib.workbook import Overview, Study, source
+from tests.synthetic_runs import full_run, run, scores, subject, timing
 
 
 @pytest.fixture
@@ -86,3 +86,17 @@ def test_a_notebook_keeps_the_counts_and_outputs_that_nbval_compares(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert all(cell.execution_count for cell in cells)
     assert any(cell.outputs for cell in cells)
+
+
+def test_pages_lead_with_one_device_and_name_the_other(recorded, tmp_path):
+    newer = run(timing({"fusedlib": 1, "vllm": 7}), fusion="rms_norm_quant", device="Next", day=2)
+    newer.save(tmp_path / "next" / "run.json")
+    runs = [recorded, str(tmp_path / "next")]
+    overview = Overview.from_notebook({"run": runs})
+    assert "7.00x" not in overview.kernels().text()
+    assert "7.00x" in overview.other_devices().text()
+    assert "7.00x" in Overview.from_notebook({"run": runs, "device": "next"}).kernels().text()
+
+    study = Study("rms_norm_quant", run=runs, live=[], device="next")
+    assert "on Next" in study.speed("alone").text()
+    assert "on Synthetic GPU" in study.model_speed().text()  # the only one that timed a model

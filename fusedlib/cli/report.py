@@ -17,6 +17,7 @@ Runs = Annotated[
     list[Path] | None,
     typer.Argument(help="Run files, or folders of them. By default, the recorded runs."),
 ]
+Device = Annotated[str | None, typer.Option(help="Lead with this device, as in H200.")]
 Markdown = Annotated[bool, typer.Option("--markdown", help="Write Markdown for a pull request.")]
 
 
@@ -30,12 +31,13 @@ def report(
         list[str] | None,
         typer.Option("--parameter", "-p", help="NAME=VALUE, as in tokens=1,64. Repeatable."),
     ] = None,
+    device: Device = None,
 ) -> None:
     """Run the notebooks and write them as offline HTML. With no run file, a GPU measures live."""
     _require("papermill", "ipykernel", "nbconvert", "plotly", "latex2mathml")
     from fusedlib.report.build import build_report
 
-    parameters = dict(map(_parameter, parameter or []))
+    parameters = dict(map(_parameter, parameter or [])) | ({"device": device} if device else {})
     typer.echo(f"Wrote {build_report(out, runs or [], study or [], parameters)}")
 
 
@@ -44,6 +46,7 @@ def summary(
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON for a script.")] = False,
     markdown: Markdown = False,
     every_point: Annotated[bool, typer.Option("--all", help="Add each case and time.")] = False,
+    device: Device = None,
 ) -> None:
     """Show the results in run files: verdicts, speed-ups, losses and missing peers."""
     from fusedlib.evidence.run import load_runs
@@ -52,7 +55,7 @@ def summary(
 
     if as_json and markdown:
         raise InputError("--json and --markdown: choose one")
-    found = Summary(load_runs(runs or []))
+    found = Summary(load_runs(runs or []), device=device)
     if as_json:
         typer.echo(json.dumps(found.to_json(), indent=1))
     else:

@@ -11,7 +11,7 @@ from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import Bench, Check
 from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
-from fusedlib.paths import RECORDED_RUNS
+from fusedlib.paths import recorded_folders
 
 FORMAT = 1
 
@@ -51,6 +51,8 @@ class Run:
     overhead: list[Overhead] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each part that was asked for is missing."""
+    setup: str = ""
+    """The benchmark's dtype and back end, where they are not bfloat16 and Triton."""
     format: int = FORMAT
 
     @property
@@ -58,6 +60,12 @@ class Run:
         """Whether any part holds a result."""
         model = (self.steps, self.logits, self.scores, self.serving, self.overhead)
         return any((self.checks, self.bench, *model))
+
+    @property
+    def timed(self) -> bool:
+        """Whether it says anything about speed, which the interpreter's time never does."""
+        parts = (self.bench, self.steps, self.serving, self.overhead)
+        return any(parts) and not self.environment.interpreted
 
     @property
     def stale(self) -> bool:
@@ -90,11 +98,11 @@ def load_run(path: str | Path) -> Run:
 
 
 def load_runs(paths: Iterable[str | Path] = ()) -> list[Run]:
-    """Read run files and folders of them, oldest run first; by default the recorded runs."""
-    files: list[Path] = []
-    for path in [Path(p) for p in paths] or [RECORDED_RUNS]:
-        found = sorted(path.glob("*.json")) if path.is_dir() else [path]
-        if not found:
+    """Read run files and folders in turn, a folder's newest run first; by default the recorded."""
+    runs: list[Run] = []
+    for path in [Path(p) for p in paths] or recorded_folders():
+        files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+        if not files:
             raise InputError(f"{path}: the folder holds no run file")
-        files += found
-    return sorted(map(load_run, files), key=lambda run: run.environment.created)
+        runs += sorted(map(load_run, files), key=lambda run: run.environment.created, reverse=True)
+    return runs

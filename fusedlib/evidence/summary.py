@@ -1,34 +1,48 @@
 """The newest evidence in a set of runs, gathered by fusion, device and model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from fusedlib.errors import InputError
 from fusedlib.evidence import timings
 from fusedlib.evidence.accuracy import accuracy_verdict
-from fusedlib.evidence.kernel_records import OURS, Bench
+from fusedlib.evidence.kernel_records import OURS, Bench, HostCost
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.speed import serving_verdict, step_verdict
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.timings import Point
 from fusedlib.evidence.verdict import Verdict, recommendation
 
-MODEL_PARTS = ("steps", "serving", "overhead", "logits", "scores")
+TIMED_PARTS = ("steps", "serving", "overhead")
+ACCURACY_PARTS = ("logits", "scores")
 
 _WEIGHT = ("regression", "trade-off", "gain", "equivalent", "inconclusive")
 
 
-@dataclass(frozen=True)
 class Kernels:
-    """One fusion's microbenchmark on one device."""
+    """One fusion's microbenchmarks on one device: the newest timing of each case, size and mode.
 
-    run: Run
-    bench: Bench
+    A point keeps every arm and the byte floor of its own run, so no ratio spans two runs.
+    """
 
-    @cached_property
-    def points(self) -> list[Point]:
-        return timings.points(self.run.fusion, self.bench)
+    def __init__(self, runs: list[Run]) -> None:
+        """`runs` come oldest first. Those of another kernel than the newest's are left out."""
+        benches = [(r, r.bench) for r in runs if r.bench and _kernel(r) == _kernel(runs[-1])]
+        newest = {
+            (point.timing.case, point.timing.tokens, point.timing.mode): (run, point)
+            for run, bench in benches
+            for point in _points(run, bench)
+        }
+        self.fusion = runs[-1].fusion
+        self.origins = list(newest.values())
+        self.points = [point for _, point in self.origins]
+        used = {id(run) for run, _ in self.origins}
+        self.runs = [run for run in runs if id(run) in used]
+        self.run, bench = benches[-1]
+        self.copy_bytes_per_us = bench.copy_bytes_per_us
+        self.host: HostCost | None = bench.host
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,7 @@ class ModelStudy:
     fusion: str
     model: str
     runs: dict[str, Run] = field(default_factory=dict)
-    """The newest run that holds each of MODEL_PARTS."""
+    """The newest run that holds each of TIMED_PARTS and ACCURACY_PARTS."""
 
     def records(self, part: str) -> list[Any]:
         found = getattr(self.runs[part], part) if part in self.runs else []
@@ -50,13 +64,12 @@ class ModelStudy:
 
     @cached_property
     def serving_verdicts(self) -> list[Verdict]:
-        devices = {run.environment.device for run in self.speed_runs}
-        steps = self.records("steps") if len(devices) == 1 else []
+        steps = self.records("steps")
         return [serving_verdict(serving, steps) for serving in self.records("serving")]
 
     @property
     def speed_runs(self) -> list[Run]:
-        return [self.runs[part] for part in ("steps", "serving") if part in self.runs]
+        return [self.runs[part] for part in TIMED_PARTS if part in self.runs]
 
     @property
     def speed(self) -> Verdict | None:
@@ -80,40 +93,77 @@ class ModelStudy:
 
 
 class Summary:
-    """For each part of each fusion, on each device or model, the newest run that has it."""
+    """The newest evidence for one device. `by_device` has the same for each of the others.
 
-    def __init__(self, runs: Iterable[Run], live: Run | None = None) -> None:
-        """`runs` come oldest first. `live` is a run that was made just now."""
-        self.live = live
-        self.runs = [*runs, live] if live else list(runs)
+    Timings belong to the device that made them. Checks count from every device, and so does
+    accuracy that was measured where nothing was timed, such as on the CPU.
+    """
+
+    def __init__(
+        self, runs: Iterable[Run], live: Run | None = None, device: str | None = None
+    ) -> None:
+        """`live` is a run that was made just now, and `device` any part of a device's name.
+
+        By default the device is the live run's, or else that of the first of `runs` with a timing.
+        """
+        self._given, self.live = list(runs), live
+        fresh = [live] if live else []
+        self.runs = sorted(self._given, key=lambda run: run.environment.created) + fresh
         self.checks = _standing_checks(self.runs)
-        timed = [run for run in self.runs if not run.environment.interpreted]
-        benches = {_place(run): Kernels(run, run.bench) for run in timed if run.bench}
-        self.kernels = list(benches.values())
+        timed = [run.environment.device for run in self._given + fresh if run.timed]
+        first = [_named(device, timed)] if device else [run.environment.device for run in fresh]
+        self.devices = list(dict.fromkeys(name for name in first + timed if name in timed))
+        self.device = self.devices[0] if self.devices else None
+
+        benches: dict[str, list[Run]] = {}
         models: dict[tuple[str, str, bool], ModelStudy] = {}
         for run in self.runs:
-            for part in MODEL_PARTS:
-                accuracy = part in ("logits", "scores")
-                if run.environment.interpreted and not accuracy:
-                    continue  # interpreter time is never shown as speed
+            here = run.timed and run.environment.device == self.device
+            if here and run.bench and run.bench.timings:
+                # A live benchmark stands alone: it is what the reader asked to see.
+                earlier = [] if run is live else benches.get(run.fusion, [])
+                benches[run.fusion] = [*earlier, run]
+            shared = run is live or run.environment.device not in self.devices[1:]
+            for part in TIMED_PARTS * here + ACCURACY_PARTS * shared:
                 for record in getattr(run, part):
                     # A live accuracy run is often short, so it stands beside the recorded one.
-                    key = run.fusion, record.subject.model, accuracy and run is live
+                    key = run.fusion, record.subject.model, part in ACCURACY_PARTS and run is live
                     models.setdefault(key, ModelStudy(*key[:2])).runs[part] = run
+        self.kernels = list(map(Kernels, benches.values()))
         self.models = list(models.values())
+
+    @cached_property
+    def by_device(self) -> list["Summary"]:
+        """This summary, then each other device's."""
+        return [self, *(Summary(self._given, self.live, name) for name in self.devices[1:])]
 
     @property
     def sources(self) -> list[Run]:
-        """The runs that no newer one replaced altogether."""
-        used = [*self.checks, *(kernels.run for kernels in self.kernels)]
-        used += [run for study in self.models for run in study.runs.values()]
+        """The runs of any device that no newer one replaced altogether."""
+        used = list(self.checks)
+        for summary in self.by_device:
+            used += [run for kernels in summary.kernels for run in kernels.runs]
+            used += [run for study in summary.models for run in study.runs.values()]
         return list({id(run): run for run in used}.values())
 
-    def newest_kernels(self, fusion: str | None = None) -> Kernels | None:
-        """The latest benchmark of a fusion on any device; by default, of any fusion."""
-        age = {id(run): index for index, run in enumerate(self.runs)}
-        found = [kernels for kernels in self.kernels if fusion in (None, kernels.run.fusion)]
-        return max(found, key=lambda kernels: age[id(kernels.run)], default=None)
+    @property
+    def own_models(self) -> list[ModelStudy]:
+        """The studies that this device ran a part of."""
+        return [
+            study
+            for study in self.models
+            if any(run.environment.device == self.device for run in study.runs.values())
+        ]
+
+    def kernels_of(self, fusion: str) -> Kernels | None:
+        return next((kernels for kernels in self.kernels if kernels.fusion == fusion), None)
+
+    def leading_models(self, fusion: str | None = None) -> "Summary":
+        """The first device's summary that has a timed model, with this fusion or with any."""
+        for summary in self.by_device:
+            if any(s.speed_runs and fusion in (None, s.fusion) for s in summary.models):
+                return summary
+        return self
 
     def verdicts(self, fusion: str) -> tuple[Verdict | None, Verdict | None]:
         """Speed and accuracy over a fusion's models: served ones first, then the worst news."""
@@ -131,15 +181,18 @@ class Summary:
         return recommendation(*self.verdicts(fusion))
 
     def to_json(self) -> dict[str, Any]:
-        """A part with no data is None."""
+        """Every device's results. A part with no data is None."""
+        models = [(self.device, study) for study in self.models]
+        models += [(other.device, s) for other in self.by_device[1:] for s in other.own_models]
         kernels = [
             {"fusion": point.fusion, "case": point.timing.case, "tokens": point.timing.tokens}
             | {"mode": point.timing.mode, "floor_us": point.floor_us}
-            | _origin(found.run)
+            | _origin(run)
             | _times(point.us)
             | {"missing": point.timing.missing, "below_floor": point.below_floor}
-            for found in self.kernels
-            for point in found.points
+            for summary in self.by_device
+            for found in summary.kernels
+            for run, point in found.origins
         ]
         steps = [
             {"fusion": study.fusion, "batch": step.batch, **asdict(step.subject)}
@@ -147,15 +200,16 @@ class Summary:
             | {"floor_us": sum(step.floor_us.values()) or None}
             | _origin(study.runs["steps"])
             | _times({OURS: median(step.us["on"]), "best_peers": median(step.us["off"])})
-            for study in self.models
+            for _, study in models
             for step in study.records("steps")
         ]
         studies = [
             {"fusion": study.fusion, "model": study.model}
+            | {"device": device if study.speed_runs else None}
             | {"stale": any(run.stale for run in study.runs.values())}
             | {"speed": study.speed and study.speed.to_json()}
             | {"accuracy": study.accuracy and study.accuracy.to_json()}
-            for study in self.models
+            for device, study in models
             if study.speed or study.accuracy
         ]
         failed = [
@@ -166,6 +220,28 @@ class Summary:
         ]
         parts = {"kernels": kernels, "steps": steps, "studies": studies, "failed_checks": failed}
         return {name: part or None for name, part in parts.items()}
+
+
+def _named(device: str, known: list[str]) -> str:
+    found = {device} & set(known) or {name for name in known if device.lower() in name.lower()}
+    if len(found) != 1:
+        choices = ", ".join(dict.fromkeys(known)) or "none"
+        fits = "several devices" if found else "no device"
+        raise InputError(f"device: {device!r} fits {fits}; these runs have timings of: {choices}")
+    return found.pop()
+
+
+def _kernel(run: Run) -> tuple[str | None, set[str]]:
+    """Whose kernel a benchmark studied, and which version of fusedlib's."""
+    subjects = set(map(timings.subject, run.bench.timings if run.bench else []))
+    return run.kernel_hashes.get(run.fusion), subjects
+
+
+def _points(run: Run, bench: Bench) -> list[Point]:
+    """Another dtype or back end makes a case of its own."""
+    suffix = f" ({run.setup})" * bool(run.setup)
+    named = [replace(timing, case=timing.case + suffix) for timing in bench.timings]
+    return timings.points(run.fusion, replace(bench, timings=named))
 
 
 def _standing_checks(runs: list[Run]) -> list[Run]:

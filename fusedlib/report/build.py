@@ -14,7 +14,7 @@ from traitlets.config import Config
 from fusedlib.errors import FusedlibError, InputError
 from fusedlib.evidence.files import write_text
 from fusedlib.evidence.run import load_runs
-from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
+from fusedlib.paths import NOTEBOOKS, recorded_folders
 from fusedlib.report.page import OVERVIEW, file_name, page
 from fusedlib.report.style import in_reading_order
 
@@ -50,7 +50,7 @@ def build_report(
     for index, name in enumerate(sorted(chosen, key=lambda n: n == OVERVIEW), 1):
         sources = [path.resolve() for path in runs]
         if not runs and _holds_timings(fresh):
-            sources = [RECORDED_RUNS, fresh]
+            sources = [fresh, *recorded_folders()]
         offered = {
             "run": list(map(str, sources)) or None,
             "live": ["check"] if runs else EVERY_PART,
@@ -75,7 +75,7 @@ def _refuse_unknown(kind: str, names: Sequence[str], known: Sequence[str]) -> No
 
 def _holds_timings(folder: Path) -> bool:
     runs = load_runs([folder]) if folder.exists() else []
-    return any(run.bench or run.steps or run.serving for run in runs)
+    return any(run.timed for run in runs)
 
 
 def _check_writable(out: Path) -> None:

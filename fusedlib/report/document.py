@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 Tone = Literal["plain", "good", "bad", "warning"]
@@ -65,6 +66,11 @@ class Table:
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Line]]
+    grouped: int = 0
+    """Rows that agree in this many leading cells share them, except in Markdown."""
+
+    def groups(self) -> list[list[Sequence[Line]]]:
+        return [list(rows) for _, rows in groupby(self.rows, lambda row: row[: self.grouped])]
 
     def is_numeric(self, column: int) -> bool:
         cells = [plain(row[column]) for row in self.rows]

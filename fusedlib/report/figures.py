@@ -41,7 +41,7 @@ def times(found: Sequence[Point]) -> go.Figure:
 
 def overview(benches: Sequence[Kernels]) -> go.Figure:
     """A panel per fusion: our time and the byte floor, as shares of the fastest peer's time."""
-    titles = [label(kernels.run.fusion) for kernels in benches]
+    titles = [label(kernels.fusion) for kernels in benches]
     figure = make_subplots(
         len(benches),
         1,

@@ -111,7 +111,7 @@ class LayerView:
                     [model, models.step_size(step), *times, ends, limit, verdict_mark(verdict)]
                 )
         columns = ["model", "step", "context", "peers, µs", f"{OURS}, µs", "speed-up"]
-        table = Table([*columns, "95% interval", "at the floor", "verdict"], rows)
+        table = Table([*columns, "95% interval", "at the floor", "verdict"], rows, grouped=1)
         return Document([table, *self._sources()]) if rows else nothing("decode step")
 
     def serving(self) -> Document:

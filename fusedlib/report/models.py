@@ -5,12 +5,21 @@ from collections.abc import Iterator, Sequence
 from fusedlib.evidence.model_records import Answer, Scores, Step, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import median
-from fusedlib.evidence.summary import ModelStudy
+from fusedlib.evidence.summary import ACCURACY_PARTS, ModelStudy
 from fusedlib.evidence.timings import ratio
 from fusedlib.evidence.verdict import Verdict, percent
 from fusedlib.report.document import Block, Caption, Folded, Heading, Line, Mark, Table
 from fusedlib.report.verdicts import metric_cells, metric_tables, verdict_blocks, verdict_mark
-from fusedlib.report.wording import NONE, count, factor, microseconds, proof, provenance, weights
+from fusedlib.report.wording import (
+    NONE,
+    count,
+    factor,
+    microseconds,
+    place,
+    proof,
+    provenance,
+    weights,
+)
 
 _UNITS = {"step_us": "µs", "output_throughput": "tok/s"}
 _CUTS = {"Only the first": "fewer layers", "One rank": "one rank"}
@@ -27,7 +36,8 @@ def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str,
     for study in studies:
         for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
             first = study.records("steps")[0]
-            cut = f" ({limits(step.subject)})" * (step.subject.notes != first.subject.notes)
+            more = [word for word in _cuts(step.subject) if word not in _cuts(first.subject)]
+            cut = f" ({', '.join(more)})" * bool(more)
             yield study, f"step, {step_size(step)}{cut}", verdict
         for verdict in study.serving_verdicts:
             yield study, "serving", verdict
@@ -46,7 +56,7 @@ def speed_table(studies: Sequence[ModelStudy]) -> list[Block]:
     columns = ["fusion", "model", "timed", "off to on", "change", "95% interval", "noise floor"]
     devices = dict.fromkeys(run.environment.device for s in studies for run in s.speed_runs)
     note = Caption(f"Timed on {', '.join(devices)}, in fusedlib's embedded engine.")
-    return [Table([*columns, "verdict"], rows), note] if rows else []
+    return [Table([*columns, "verdict"], rows, grouped=2), note] if rows else []
 
 
 def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:
@@ -148,8 +158,26 @@ def key_figure(verdict: Verdict) -> str:
 
 def limits(subject: Subject) -> str:
     """In brief, what limits the meaning of a model's figures. `proof` has it in full."""
-    cuts = [word for start, word in _CUTS.items() for n in subject.notes if n.startswith(start)]
-    return ", ".join([weights(subject), *cuts])
+    return ", ".join([weights(subject), *_cuts(subject)])
+
+
+def grounds(studies: Sequence[ModelStudy], live: Run | None) -> str:
+    """Where the studies' speed and accuracy were measured, and with what weights."""
+    sentences = []
+    for title, parts in (("Model speed", ("steps", "serving")), ("Accuracy", ACCURACY_PARTS)):
+        found = [(study, part) for study in studies for part in parts if part in study.runs]
+        places = dict.fromkeys(place(study.runs[part], live) for study, part in found)
+        subjects = [record.subject for study, part in found for record in study.records(part)]
+        kinds = {weights(subject).removesuffix(" weights") for subject in subjects}
+        if found:
+            sentences.append(
+                f"{title}: {' or '.join(sorted(kinds))} weights, {', and '.join(places)}."
+            )
+    return " ".join(sentences)
+
+
+def _cuts(subject: Subject) -> list[str]:
+    return [word for start, word in _CUTS.items() for n in subject.notes if n.startswith(start)]
 
 
 def _model(study: ModelStudy, parts: Sequence[str]) -> Line:

@@ -3,7 +3,9 @@
 import plotly.graph_objects as go
 
 from fusedlib.evidence import timings
-from fusedlib.evidence.summary import Kernels, Summary
+from fusedlib.evidence.model_records import DECODE_LAYER
+from fusedlib.evidence.statistics import Estimate
+from fusedlib.evidence.summary import Summary
 from fusedlib.report import checks, figures, models, speed, summary
 from fusedlib.report.document import Block, Caption, Folded, Heading, Paragraph
 from fusedlib.report.render import Document
@@ -12,51 +14,60 @@ from fusedlib.report.wording import count, factor
 
 
 class OverviewView:
-    """Tables cover every device. Sentences and figures are about the one that was timed last."""
+    """About the leading device. The conclusion and `other_devices` also cover the rest."""
 
     def __init__(self, found: Summary) -> None:
-        self.summary = found
-        self._devices = summary.by_device(found)
-        newest = found.newest_kernels()
-        self._device = newest.run.environment.device if newest else ""
-        self._benches: list[Kernels] = self._devices.get(self._device, [])
+        self.summary = found.leading_models()
+        self._devices = found.by_device
+        self._timed = next((device for device in self._devices if device.kernels), found)
+        self._benches = summary.ordered(self._timed.kernels)
+        studies = summary.ordered(self.summary.models)
+        self._studies = [study for study in studies if study.fusion != DECODE_LAYER]
 
     def conclusion(self) -> Document:
-        blocks = [*checks.failures(self.summary.checks), *summary.verdict_table(self.summary)]
-        if self._benches:
-            blocks.insert(0, Paragraph(self._answer(), "plain"))
+        lead, *others = [_answer(d) for d in self._devices if d.kernels] or [""]
+        blocks: list[Block] = [Paragraph(lead, "plain")] if lead else []
+        blocks += [*map(Paragraph, others), *checks.failures(self.summary.checks)]
+        blocks += summary.verdict_table(self.summary)
         return Document(blocks) if blocks else nothing("timing and no model")
 
     def kernels(self) -> Document:
-        blocks = [block for found in self._devices.values() for block in summary.headline(found)]
-        return Document(blocks) if blocks else nothing("kernel timing")
+        if not self._benches:
+            return nothing("kernel timing")
+        return Document(summary.headline(self._timed))
 
     def kernel_figure(self) -> go.Figure | None:
         return figures.overview(self._benches) if self._benches else None
 
     def losses(self) -> Document:
-        blocks: list[Block] = []
-        for device, benches in self._devices.items():
-            found = summary.every_point_of(benches)
-            blocks += [Heading(device)] * (len(self._devices) > 1)
-            blocks += [Paragraph(speed.loss_sentence(found)), *speed.losses(found)]
-            blocks += [*speed.floor_warning(found), *speed.missing(found)]
-        return Document(blocks) if blocks else nothing("kernel timing")
+        return Document(_losses(self._timed)) if self._benches else nothing("kernel timing")
 
     def host_cost(self) -> Document:
-        table, note = speed.host_cost(self._benches), Caption(f"Recorded on {self._device}.")
+        table, note = speed.host_cost(self._benches), Caption(f"Recorded on {self._timed.device}.")
         return Document([*table, note]) if table else nothing("host timing")
+
+    def other_devices(self) -> Document:
+        """A section for each device that the others leave out."""
+        blocks: list[Block] = []
+        for device in self._devices:
+            section: list[Block] = []
+            if device.kernels and device is not self._timed:
+                section += summary.headline(device)
+                section.append(Folded("Losses, and what was not timed", _losses(device)))
+            if device is not self.summary:
+                section += summary.own_models(device)
+            blocks += [Heading(f"And on {device.device}?", 2), *section] if section else []
+        return Document(blocks)
 
     def correctness(self) -> Document:
         blocks = summary.correctness(self.summary)
         return Document(blocks) if blocks else nothing("check")
 
     def gain_figure(self) -> go.Figure | None:
-        return figures.gains(summary.ordered(self.summary.models))
+        return figures.gains(self._studies)
 
     def models(self) -> Document:
-        studies = summary.ordered(self.summary.models)
-        blocks = [*models.speed_table(studies), *models.accuracy_table(studies)]
+        blocks = [*models.speed_table(self._studies), *models.accuracy_table(self._studies)]
         return Document([*blocks, *self.sources().blocks]) if blocks else nothing("model")
 
     def overhead(self) -> Document:
@@ -66,18 +77,26 @@ class OverviewView:
     def sources(self) -> Document:
         return Document([Folded("Devices, versions and commands", summary.commands(self.summary))])
 
-    def _answer(self) -> str:
-        benches = summary.studied(self._benches)
 
-        def mean(peer: str | None) -> str:
-            alone = [timings.in_mode(kernels.points, "alone") for kernels in benches]
-            means = [timings.geomean(timings.decode_speedups(found, peer)) for found in alone]
-            return factor(timings.geomean([found for found in means if found]))
+def _losses(device: Summary) -> list[Block]:
+    found = summary.every_point_of(summary.ordered(device.kernels))
+    sentence = Paragraph(speed.loss_sentence(found))
+    return [sentence, *speed.losses(found), *speed.floor_warning(found), *speed.missing(found)]
 
-        stale = ", some of it stale" * any(kernels.run.stale for kernels in benches)
-        return (
-            f"{count(len(benches), 'fusion')}, as recorded on {self._device}{stale}: "
-            f"at {speed.DECODE} the speed-up is "
-            f"{mean(None)} over the fastest peer of each case, and {mean('vllm')} over vLLM. "
-            + speed.loss_sentence(summary.every_point_of(benches))
-        )
+
+def _answer(device: Summary) -> str:
+    benches = summary.studied(device.kernels)
+
+    def mean(peer: str | None) -> Estimate | None:
+        alone = [timings.in_mode(kernels.points, "alone") for kernels in benches]
+        means = [timings.geomean(timings.decode_speedups(found, peer)) for found in alone]
+        return timings.geomean([found for found in means if found])
+
+    means = {"the fastest peer of each case": mean(None), "vLLM": mean("vllm")}
+    gains = ", and ".join(f"{factor(found)} over {peer}" for peer, found in means.items() if found)
+    stale = ", some of it stale" * any(kernels.run.stale for kernels in benches)
+    return (
+        f"{count(len(benches), 'fusion')}, as recorded on {device.device}{stale}"
+        + (f": at {speed.DECODE} the speed-up is {gains}. " if gains else ". ")
+        + speed.loss_sentence(summary.every_point_of(benches))
+    )

@@ -104,14 +104,21 @@ def _html_table(table: Table) -> str:
     left = ' style="text-align:left"'  # JupyterLab and our pages align cells right by default
     sides = ["" if table.is_numeric(i) else left for i in range(len(table.columns))]
 
-    def row(tag: str, cells: Iterable[Line]) -> str:
+    def row(tag: str, cells: Iterable[Line], shared_by: int = 1) -> str:
+        """A group's leading cells stand in its first row, and `shared_by` is 0 in the others."""
+        span = f' rowspan="{shared_by}"' * (shared_by > 1)
         inner = "".join(
-            f"<{tag}{side}>{_html_line(cell)}</{tag}>"
-            for side, cell in zip(sides, cells, strict=True)
+            f"<{tag}{side}{span * (i < table.grouped)}>{_html_line(cell)}</{tag}>"
+            for i, (side, cell) in enumerate(zip(sides, cells, strict=True))
+            if shared_by or i >= table.grouped
         )
         return f"<tr>{inner}</tr>\n"
 
-    body = "".join(row("td", cells) for cells in table.rows)
+    body = "".join(
+        row("td", cells, 0 if index else len(group))
+        for group in table.groups()
+        for index, cells in enumerate(group)
+    )
     head = row("th", table.columns)
     return f'<div class="table"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
 
@@ -186,13 +193,15 @@ def _terminal(block: Block) -> Iterator[rich.console.RenderableType]:
             for line in lines:
                 grid.add_row("-", _terminal_line(line))
             yield grid
-        case Table(columns, rows):
+        case Table(columns):
             table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
             for i, name in enumerate(columns):
                 side: Any = "right" if block.is_numeric(i) else "left"
                 table.add_column(_terminal_line(name), justify=side, overflow="fold")
-            for row in rows:
-                table.add_row(*map(_terminal_line, row))
+            for first, *rest in block.groups():
+                blank = [""] * block.grouped
+                for row in (first, *([*blank, *row[block.grouped :]] for row in rest)):
+                    table.add_row(*map(_terminal_line, row))
             yield table
         case Code(text):
             yield rich.padding.Padding.indent(rich.text.Text(printable(text).rstrip()), 2)

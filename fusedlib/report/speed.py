@@ -159,12 +159,12 @@ def host_cost(benches: Sequence[Kernels]) -> list[Block]:
     own = {OURS: "eager", f"{OURS}/compiled": "compiled", "triton": "bare Triton launch"}
     rows = []
     for kernels in benches:
-        if host := kernels.bench.host:
+        if host := kernels.host:
             ours = {arm: median(us) for arm, us in host.us.items() if arm in own}
             peers = timings.by_library({arm: us for arm, us in host.us.items() if arm not in own})
             eager, bare = ours.get(OURS), ours.get("triton")
             rows.append(
-                [kernels.run.fusion]
+                [kernels.fusion]
                 + [microseconds(ours.get(arm)) for arm in own]
                 + [factor(timings.ratio(eager, bare) if eager and bare else None)]
                 + [", ".join(f"{n} {peers[n].value:.1f}" for n in in_reading_order(peers)) or NONE]

@@ -8,7 +8,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence import timings
 from fusedlib.evidence.files import read_text
 from fusedlib.evidence.kernel_records import Mode
-from fusedlib.evidence.summary import Summary
+from fusedlib.evidence.summary import Kernels, Summary
 from fusedlib.evidence.timings import Point
 from fusedlib.evidence.verdict import Verdict
 from fusedlib.paths import PACKAGE
@@ -34,26 +34,30 @@ from fusedlib.report.wording import MODES, count, origin, provenance
 
 
 class StudyView:
-    """What a summary holds about one fusion. Timings are those of its newest benchmark."""
+    """What a summary holds about one fusion.
+
+    Kernel timings and timed models each come from the first device that has any.
+    """
 
     def __init__(self, fusion: str, summary: Summary, notes: list[str] | None = None) -> None:
-        self.fusion, self.summary, self.notes = fusion, summary, notes or []
-        self._live = summary.live
-        self._checked = [run for run in summary.checks if run.fusion == fusion]
-        self._models = [study for study in summary.models if study.fusion == fusion]
-        self._kernels = summary.newest_kernels(fusion)
+        self.fusion, self.notes = fusion, notes or []
+        self.summary = summary.leading_models(fusion)
+        self._live, self._devices = summary.live, summary.by_device
+        self._checked = sorted(
+            (run for run in reversed(summary.checks) if run.fusion == fusion),
+            key=lambda run: (run is not self._live, run.environment.device != summary.device),
+        )
+        self._models = [study for study in self.summary.models if study.fusion == fusion]
+        self._benches = [found for d in self._devices if (found := d.kernels_of(fusion))]
+        self._kernels = self._benches[0] if self._benches else None
 
     def conclusion(self) -> Document:
         verdicts = self.summary.verdicts(self.fusion)
         lines: list[Line] = [
             (Mark("Correctness. "), *spans(checks.sentence(run, self._live)))
-            for run in reversed(self._checked)
+            for run in self._checked
         ]
-        if self._kernels and (alone := self._points("alone")):
-            where = spans(origin(self._kernels.run, self._live))
-            lost = speed.loss_sentence(self._kernels.points)
-            words = f"). {speed.answer(alone)} {lost}"
-            lines.append((Mark("Kernel speed"), " (", *where, words))
+        lines += map(self._kernel_line, self._benches[:1])
         lines += [
             self._verdict_line("Model speed", verdicts[0]),
             self._verdict_line("Accuracy", verdicts[1]),
@@ -63,14 +67,15 @@ class StudyView:
             left_out.setdefault(why, []).append(part)
         notes = [f"Not run here: {', '.join(parts)} ({why})." for why, parts in left_out.items()]
         box = Paragraph(Mark(self.summary.advice(self.fusion)), "plain")
-        return Document([box, Bullets(lines), *map(Caption, [*notes, *self.notes])])
+        blocks: list[Block] = [box, Bullets(lines), *self._elsewhere()]
+        return Document([*blocks, *map(Caption, [*notes, *self.notes])])
 
     def traffic(self) -> Document:
         """The fewest bytes of each case, and how long they take."""
         largest = timings.at_largest(self._points("alone"))
         if not largest or not self._kernels:
             return nothing("byte floor")
-        tokens, rate = largest[0].timing.tokens, self._kernels.bench.copy_bytes_per_us / 1e6
+        tokens, rate = largest[0].timing.tokens, self._kernels.copy_bytes_per_us / 1e6
         rows = [
             [p.timing.case, f"{p.timing.bytes / tokens:,.0f}", f"{p.floor_us:,.1f}"]
             for p in largest
@@ -82,12 +87,12 @@ class StudyView:
 
     def correctness(self) -> Document:
         blocks: list[Block] = []
-        for run in reversed(self._checked):
+        for run in self._checked:
             table = checks.by_input(run.checks)
             blocks += [
                 Paragraph(checks.sentence(run, self._live)),
                 *checks.failures([run]),
-                *(table if run is self._checked[-1] else [Folded("Those checks, by input", table)]),
+                *(table if run is self._checked[0] else [Folded("Those checks, by input", table)]),
                 *provenance([run], self._live),
             ]
         return Document(blocks) if blocks else nothing("check")
@@ -102,7 +107,7 @@ class StudyView:
             return nothing(f"timing {MODES[mode]}")
         return Document(
             [
-                *provenance([self._kernels.run], self._live),
+                *provenance(self._kernels.runs, self._live),
                 Paragraph(f"{speed.answer(found)} {speed.loss_sentence(found)}", "plain"),
                 speed.ratio_table(found),
                 *speed.losses(found),
@@ -158,6 +163,18 @@ class StudyView:
     def _points(self, mode: Mode) -> list[Point]:
         return timings.in_mode(self._kernels.points, mode) if self._kernels else []
 
+    def _elsewhere(self) -> list[Block]:
+        lines = list(map(self._kernel_line, self._benches[1:]))
+        for device in self._devices:
+            if device is not self.summary and (verdict := device.verdicts(self.fusion)[0]):
+                lines.append(self._verdict_line("Model speed", verdict))
+        return [Folded("On other devices", [Bullets(lines)])] if lines else []
+
+    def _kernel_line(self, kernels: Kernels) -> Line:
+        alone = speed.answer(timings.in_mode(kernels.points, "alone"))
+        words = f"). {alone} {speed.loss_sentence(kernels.points)}"
+        return (Mark("Kernel speed"), " (", *spans(origin(kernels.run, self._live)), words)
+
     def _verdict_line(self, title: str, verdict: Verdict | None) -> Line:
         """A verdict's word, with the model, the run and the figure that it rests on."""
         line = (Mark(f"{title}: "), *spans(verdict_mark(verdict)))
@@ -165,7 +182,9 @@ class StudyView:
             return (*line, ".")
         study, part = next(
             (study, part)
-            for study in self._models
+            for device in self._devices
+            for study in device.models
+            if study.fusion == self.fusion
             for part, found in study.verdicts_by_part.items()
             if any(verdict is other for other in found)
         )

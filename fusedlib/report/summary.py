@@ -1,6 +1,7 @@
 """Whole documents about a set of runs: the summary, and the comparison of two."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from fusedlib.evidence.compare import Comparison
 from fusedlib.evidence.kernel_records import YOURS
@@ -30,6 +31,8 @@ from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import count, factor, microseconds, origin, provenance, versions
 
+_OfFusion = TypeVar("_OfFusion", ModelStudy, Kernels, Run)
+
 METHOD = (
     "A speed-up is the median time of a peer's fastest variant over the studied kernel's, timed "
     "alone unless stated. Over several points it is a geometric mean. Brackets hold intervals of "
@@ -43,18 +46,18 @@ def summary_document(summary: Summary, every_point: bool = False) -> Document:
     purpose = f"Is each fusion right, how fast is it, and does a model gain? Runs of: {fusions}."
     blocks: list[Block] = [Paragraph(purpose)]
     studies = ordered(summary.models)
+    lead, *others = summary.by_device
     sections = {
-        "Verdict": verdict_table(summary),
-        "Correctness": correctness(summary),
-        **{
-            f"Kernels on {device}": [*headline(found), *_kernel_details(found, every_point)]
-            for device, found in by_device(summary).items()
-        },
+        "Verdict": verdict_table(lead),
+        "Correctness": correctness(lead),
+        f"Kernels on {lead.device}": _kernels(lead, every_point),
         "Models, off and on": [*models.speed_table(studies), *models.accuracy_table(studies)],
         "The engine's own overhead": models.overhead_table(studies),
-        "Not measured": skipped(summary.runs),
-        "Commands and versions": commands(summary),
     }
+    for other in others:
+        sections[f"Kernels on {other.device}"] = _kernels(other, every_point)
+        sections[f"Models on {other.device}"] = own_models(other)
+    sections |= {"Not measured": skipped(lead.runs), "Commands and versions": commands(lead)}
     for title, section in sections.items():
         blocks += [Heading(title), *section] if section else []
     return Document(blocks)
@@ -82,17 +85,17 @@ def comparison_document(a: Run, b: Run, comparison: Comparison) -> Document:
     return Document(blocks)
 
 
-def by_device(summary: Summary) -> dict[str, list[Kernels]]:
-    order = in_reading_order(kernels.run.fusion for kernels in summary.kernels)
-    devices: dict[str, list[Kernels]] = {}
-    for kernels in sorted(summary.kernels, key=lambda found: order.index(found.run.fusion)):
-        devices.setdefault(kernels.run.environment.device, []).append(kernels)
-    return devices
+def ordered(found: Sequence[_OfFusion]) -> list[_OfFusion]:
+    order = in_reading_order(one.fusion for one in found)
+    return sorted(found, key=lambda one: order.index(one.fusion))
 
 
-def ordered(studies: Sequence[ModelStudy]) -> list[ModelStudy]:
-    order = in_reading_order(study.fusion for study in studies)
-    return sorted(studies, key=lambda study: order.index(study.fusion))
+def own_models(summary: Summary) -> list[Block]:
+    """What a device that does not lead adds about whole models."""
+    studies = ordered(summary.own_models)
+    tables = [*models.speed_table(studies), *models.accuracy_table(studies)]
+    tables += models.overhead_table(studies)
+    return [*verdict_table(summary, studies), Folded("Each model", tables)] if tables else []
 
 
 def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
@@ -101,44 +104,49 @@ def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
 
 def studied(benches: Sequence[Kernels]) -> list[Kernels]:
     """The first five fusions, so that no other run can move the mean over them."""
-    own = [kernels for kernels in benches if kernels.run.fusion in FIRST_FIVE]
+    own = [kernels for kernels in benches if kernels.fusion in FIRST_FIVE]
     return own or list(benches)
 
 
-def headline(benches: Sequence[Kernels]) -> list[Block]:
+def headline(summary: Summary) -> list[Block]:
     """Every fusion on one device against its peers and the byte floor."""
 
     def group(kernels: Kernels) -> tuple[Line, Sequence[Point]]:
         stale = (" ", Mark("stale", "bad")) if kernels.run.stale else ()
         whose = ", your kernel" * (YOURS in speed.subjects(kernels.points))
-        return (page_link(kernels.run.fusion), whose, *stale), kernels.points
+        return (page_link(kernels.fusion), whose, *stale), kernels.points
 
+    benches = ordered(summary.kernels)
     first = studied(benches)
-    later = [kernels for kernels in benches if kernels not in first and kernels.run.fusion in CHAIN]
+    later = [kernels for kernels in benches if kernels not in first and kernels.fusion in CHAIN]
     rest = [kernels for kernels in benches if kernels not in first + later]
     parts = {"fusion": first, "the decode layer's fusions": later, "other runs": rest}
     tables = [speed.headline_table(k, list(map(group, part))) for k, part in parts.items() if part]
-    return [*tables, Caption(f"Recorded on {benches[0].run.environment.device}. {METHOD}")]
+    when = "Measured live" if benches[0].run is summary.live else "Recorded"
+    return [*tables, Caption(f"{when} on {summary.device}. {METHOD}")]
 
 
-def verdict_table(summary: Summary) -> list[Block]:
+def verdict_table(summary: Summary, studies: Sequence[ModelStudy] | None = None) -> list[Block]:
+    """A row for the fusion of each study; by default, of all that the summary has."""
+    studies = summary.models if studies is None else studies
     rows: list[list[Line]] = []
-    for fusion in in_reading_order(study.fusion for study in summary.models):
+    for fusion in in_reading_order(study.fusion for study in studies):
         found = summary.verdicts(fusion)
         runs = [run for s in summary.models if s.fusion == fusion for run in s.runs.values()]
         stale = (" ", Mark("stale", "bad")) if any(run.stale for run in runs) else ()
         advice = summary.advice(fusion)
         rows.append([(page_link(fusion), *stale), *map(verdict_mark, found), advice])
-    return [Table(["fusion", "model speed", "accuracy", "switch it on?"], rows)] if rows else []
+    table = Table(["fusion", "model speed", "accuracy", "switch it on?"], rows)
+    shown = [s for s in summary.models if any(s.fusion == study.fusion for study in studies)]
+    return [table, Caption(models.grounds(shown, summary.live))] if rows else []
 
 
 def correctness(summary: Summary) -> list[Block]:
-    order = in_reading_order(run.fusion for run in summary.checks)
     rows = [
         [page_link(run.fusion), checks.outcome(run.checks), origin(run, summary.live)]
-        for run in sorted(summary.checks, key=lambda run: order.index(run.fusion))
+        for run in ordered(sorted(summary.checks, key=lambda run: run.environment.device))
     ]
-    table = Table(["fusion", "against the float64 oracle", "where"], rows)
+    table = Table(["fusion", "against the float64 oracle", "where"], rows, grouped=1)
     return [table, *checks.failures(summary.checks)] if rows else []
 
 
@@ -177,6 +185,11 @@ def page_link(fusion: str) -> Link | str:
     return Link(fusion, f"{fusion}.ipynb") if known else fusion
 
 
+def _kernels(summary: Summary, every_point: bool) -> list[Block]:
+    benches = ordered(summary.kernels)
+    return [*headline(summary), *_kernel_details(benches, every_point)] if benches else []
+
+
 def _kernel_details(benches: Sequence[Kernels], every_point: bool) -> Iterator[Block]:
     found = every_point_of(benches)
     if lost := speed.losses(found):
@@ -186,6 +199,6 @@ def _kernel_details(benches: Sequence[Kernels], every_point: bool) -> Iterator[B
     yield from speed.missing(found)
     for kernels in benches if every_point or len(benches) == 1 else []:
         cases = speed.by_case(kernels.points)
-        yield speed.headline_table(f"{kernels.run.fusion}, by case", cases)
+        yield speed.headline_table(f"{kernels.fusion}, by case", cases)
         if every_point:
             yield Folded("Every time", [speed.points_table(kernels.points)])

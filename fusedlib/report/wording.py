@@ -46,11 +46,16 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 
-def origin(run: Run, live: Run | None) -> Line:
-    """Live or recorded, where, and whether the kernel has changed since."""
+def place(run: Run, live: Run | None) -> str:
+    """Live or recorded, and where."""
     made = run.environment
-    place = "on the CPU, in Triton's interpreter" if made.interpreted else f"on {made.device}"
-    words = f"{'live' if run is live else 'recorded'} {place}"
+    where = "on the CPU, in Triton's interpreter" if made.interpreted else f"on {made.device}"
+    return f"{'live' if run is live else 'recorded'} {where}"
+
+
+def origin(run: Run, live: Run | None) -> Line:
+    """The place, and whether the kernel has changed since."""
+    words = place(run, live)
     return (f"{words}, ", Mark("stale", "bad")) if run.stale else words
 
 

@@ -75,6 +75,11 @@ class Options:
             if count("tokens", tokens, 1) > MAX_TOKENS:
                 raise InputError(f"tokens must be at most {MAX_TOKENS}; got {tokens}")
 
+    @property
+    def setup(self) -> str:
+        usual = (Options.dtype, None, "auto", "triton")
+        return ", ".join(str(name) for name in (self.dtype, self.backend) if name not in usual)
+
 
 class Study:
     """Checks all options first, then adds one part at a time to `run`."""
@@ -131,7 +136,7 @@ class Study:
             self.run.checks.extend(checks)
         elif part == "bench":
             self._require_gpu()
-            self.run = replace(self.run, bench=self._bench())
+            self.run = replace(self.run, bench=self._bench(), setup=self.options.setup)
         else:
             if self._fusion and not self._fusion.speed_model:
                 raise Unavailable(f"the engine has no place for {self._fusion.name} in a model")

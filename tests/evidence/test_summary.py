@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+from fusedlib.errors import InputError
 from fusedlib.evidence import timings
 from fusedlib.evidence.kernel_records import Check
+from fusedlib.evidence.run import load_runs
 from fusedlib.evidence.summary import Summary
 from tests.synthetic_runs import full_run, logits, run, serving, step, subject, timing
 
@@ -126,3 +128,72 @@ def test_json_has_the_documented_keys_and_marks_a_changed_kernel_stale():
 def test_summaries_need_neither_torch_nor_plotly():
     code = "import sys, fusedlib.report.summary; assert not {'torch', 'plotly'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def times(summary):
+    return {(p.timing.case, p.timing.tokens): p for p in summary.kernels_of("rope").points}
+
+
+def test_a_narrower_benchmark_replaces_only_its_own_points_and_replaces_them_whole():
+    full = run(*(timing({"fusedlib": 1, "vllm": 4, "sglang": 3}, n) for n in (1, 64)))
+    narrow = run(timing({"fusedlib": 2, "vllm": 5}, 64), day=2)
+    found = Summary([narrow, full])
+    assert [p.speedup().value for p in times(found).values()] == [3, 2.5]
+    assert found.sources == [full, narrow]
+    assert list(times(Summary([full], live=narrow))) == [("Model fp8", 64)]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        run(timing({"fusedlib": 2}, 64), day=2, kernel_hashes={"rope": "changed"}),
+        run(timing({"yours": 2, "fusedlib": 1}, 64), day=2),
+    ],
+)
+def test_timings_of_different_kernels_are_never_pooled(other):
+    assert list(times(Summary([run(timing({"fusedlib": 1})), other]))) == [("Model fp8", 64)]
+
+
+def test_another_dtype_is_another_case():
+    runs = [run(timing({"fusedlib": 1})), run(timing({"fusedlib": 2}), day=2, setup="float32")]
+    assert list(times(Summary(runs))) == [("Model fp8", 1), ("Model fp8 (float32)", 1)]
+
+
+TWO_DEVICES = [
+    run(steps=[step(900)], serving=[serving(1.03)], device="GPU 100"),
+    run(serving=[serving(0.9)], logits=[logits(30, subject())], device="GPU 200", day=2),
+    run(logits=[logits(1)], device="CPU", interpreted=True),
+]
+
+
+def test_each_device_keeps_its_own_models_and_shares_the_cpus_accuracy():
+    first, second = Summary(TWO_DEVICES).by_device
+    assert [verdict.verdict for verdict in first.verdicts("rope")] == ["gain", "equivalent"]
+    assert [verdict.verdict for verdict in second.verdicts("rope")] == ["regression"] * 2
+    assert [(s.model, list(s.runs)) for s in second.models] == [
+        ("Small", ["logits"]),
+        ("Model", ["serving", "logits"]),
+    ]
+    assert [s["device"] for s in first.to_json()["studies"]] == ["GPU 100", None, "GPU 200"]
+
+
+def test_the_chosen_device_leads_then_the_live_one_then_the_first_given():
+    checked_there = run(device="GPU 200", day=3)
+    assert Summary(TWO_DEVICES[::-1]).device == "GPU 200"
+    assert Summary(TWO_DEVICES, checked_there).device == "GPU 200"
+    assert Summary(TWO_DEVICES, run(device="Never timed")).device == "GPU 100"
+    assert Summary(TWO_DEVICES, checked_there, "gpu 1").device == "GPU 100"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("GPU", "several devices"), ("CPU", "no device")])
+def test_a_device_that_cannot_be_told_lists_the_choices(name, cause):
+    with pytest.raises(InputError, match=f"device: '{name}' fits {cause}.*GPU 100, GPU 200"):
+        Summary(TWO_DEVICES, device=name)
+
+
+def test_the_recorded_runs_at_the_top_lead_a_newer_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr("fusedlib.paths.RECORDED_RUNS", tmp_path)
+    TWO_DEVICES[0].save(tmp_path / "rope.json")
+    TWO_DEVICES[1].save(tmp_path / "gpu200" / "rope.json")
+    run(timing({"fusedlib": 1}), device="Other").save(tmp_path / "compile" / "block.json")
+    assert Summary(load_runs()).devices == ["GPU 100", "GPU 200"]
