@@ -90,8 +90,12 @@ def _find(fusion: str, backend: str, device: torch.device) -> Callable[..., Any]
     if name == "triton":
         _require_triton(device)
     key = (fusion.rstrip("_"), name)
-    home = {"triton": f"kernels.{key[0]}", "aiter": "peers.aiter", "reference": "reference"}[name]
-    function = getattr(import_module(f"fusedlib.{home}"), fusion)
+    homes = {
+        "triton": f"fusedlib.kernels.{key[0]}",
+        "aiter": "fusedlib.peers.aiter",
+        "reference": "fusedlib.reference",
+    }
+    function = getattr(import_module(homes[name]), fusion)
     if name != "triton":
         function = torch.no_grad()(function)
 
