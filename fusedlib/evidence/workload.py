@@ -145,13 +145,6 @@ WORKLOADS = {
 """Each pull request's workload, under the name of its fusion."""
 
 
-def workload_named(name: str) -> Workload:
-    """One of the presets."""
-    if name not in WORKLOADS:
-        raise InputError(f"workload: {name!r} is not one of {', '.join(WORKLOADS)}")
-    return WORKLOADS[name]
-
-
 def choose_workload(
     workload: str | Workload,
     scale: float,
@@ -160,7 +153,9 @@ def choose_workload(
     seed: int,
 ) -> Workload:
     """A workload or a preset, scaled, with each option that was given in place of its own."""
-    base = workload_named(workload) if isinstance(workload, str) else workload
+    if isinstance(workload, str) and workload not in WORKLOADS:
+        raise InputError(f"workload: {workload!r} is not one of {', '.join(WORKLOADS)}")
+    base = WORKLOADS[workload] if isinstance(workload, str) else workload
     return replace(
         base.scaled(scale),
         prompts=base.prompts if prompts is None else prompts,

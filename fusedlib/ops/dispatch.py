@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.errors import InputError, Unavailable
+from fusedlib.errors import Unavailable
+from fusedlib.ops.arguments import check_choice
 from fusedlib.ops.replay import replaying
 
 BACKENDS = ("triton", "aiter", "reference")
@@ -47,7 +48,7 @@ def register(name: str, body: Callable[..., Any], mutates: tuple[str, ...] = ())
 
     @torch.library.register_fake(f"fusedlib::{name}", lib=_library)
     def _(*args: Any) -> Any:
-        _check_backend(args[-1])
+        check_backend(args[-1])
         return body(*args[:-1], SHAPES)
 
     def call(*args: Any) -> Any:
@@ -60,9 +61,13 @@ def register(name: str, body: Callable[..., Any], mutates: tuple[str, ...] = ())
     return call
 
 
+def check_backend(backend: str) -> None:
+    check_choice("backend", backend, ("auto", *BACKENDS))
+
+
 def choose_backend(device: torch.device | str, backend: str = "auto") -> tuple[str, str]:
     """The back end that serves tensors on `device`, and why."""
-    _check_backend(backend)
+    check_backend(backend)
     if backend != "auto":
         return backend, "it was asked for by name"
     if torch.device(device).type != "cuda":
@@ -78,7 +83,7 @@ def implementation(
     """The function that runs a call on 2-D inputs. `shapes` serves traced calls."""
     if backend == SHAPES:
         return shapes
-    _check_backend(backend)
+    check_backend(backend)
     return _find(fusion, backend, device)
 
 
@@ -105,11 +110,6 @@ def _find(fusion: str, backend: str, device: torch.device) -> Callable[..., Any]
         return result
 
     return counted
-
-
-def _check_backend(backend: str) -> None:
-    if backend != "auto" and backend not in BACKENDS:
-        raise InputError(f"backend must be one of auto, {', '.join(BACKENDS)}; got {backend!r}")
 
 
 def _require_triton(device: torch.device) -> None:

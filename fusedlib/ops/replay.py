@@ -54,10 +54,8 @@ def replaying(
         if len(launches) == 1 and (replay := _record(launches[0], addresses, result)):
             if len(known) >= _MOST_KEPT:
                 known.clear()
-            known[launches[0].tensors[0].get_device(), key] = (
-                replay,
-                overlap_finder(tensors, mutated),
-            )
+            device = launches[0].tensors[0].get_device()
+            known[device, key] = replay, overlap_finder(tensors, mutated)
         return result
 
     return call

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import write_text
+from fusedlib.evidence.model_records import FIRST_FIVE
 from fusedlib.plugins.sites import Report, chosen
 
-NAMES = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
 _PUBLISH_SECONDS = 0.25
 
 
@@ -55,12 +55,12 @@ def read_switches() -> Switches | None:
     names = os.environ.get("FUSEDLIB_FUSIONS", "").replace(",", " ").split()
     if not names:
         return None
-    from fusedlib.ops import choose_backend
+    from fusedlib.ops.dispatch import check_backend
 
     backend, strict = os.environ.get("FUSEDLIB_BACKEND") or "auto", names != ["all"]
     try:
-        choose_backend("cpu", backend)
-        return Switches(chosen(names if strict else None, NAMES), backend, strict)
+        check_backend(backend)
+        return Switches(chosen(names if strict else None, FIRST_FIVE), backend, strict)
     except InputError as error:  # its first word is the argument's name
         name, rest = str(error).split(" ", 1)
         raise InputError(f"FUSEDLIB_{name.upper()} {rest}") from None

@@ -19,6 +19,7 @@ from fusedlib.engine.feed_forward import _routing
 from fusedlib.engine.linear import BLOCK, EMULATED, FORMATS, Fp8Linear, Fp8Weight, fp8_gemm
 from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
+from fusedlib.ops.dispatch import check_backend
 from fusedlib.plugins.sites import Left, Report, Site, chosen
 from fusedlib.reference.formats import Quantized
 
@@ -39,7 +40,7 @@ def fuse_model(
 ) -> "Swap":
     """Make a model run fusedlib's ops, for inference. By default, every fusion that suits it."""
     names = chosen(fusions, FUSIONS)
-    ops.choose_backend("cpu", backend)
+    check_backend(backend)
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     if family not in FAMILIES:
         raise InputError(f"model must be of the type {', '.join(FAMILIES)}; got {family}")

@@ -55,10 +55,8 @@ def grouped_topk(
         ids = torch.cat([ids, shared.expand(tokens, num_shared)], 1)
         weights = torch.nn.functional.pad(weights, (0, num_shared), value=shared_weight)
     if padding is not None:
-        weights, ids = (
-            weights.masked_fill(padding[:, None], 0),
-            ids.masked_fill(padding[:, None], -1),
-        )
+        weights = weights.masked_fill(padding[:, None], 0)
+        ids = ids.masked_fill(padding[:, None], -1)
     return weights.float(), ids.int()
 
 

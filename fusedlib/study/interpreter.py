@@ -40,9 +40,8 @@ def mend() -> None:
     interpreter._patch_lang_tensor = _with_index(interpreter._patch_lang_tensor)
     interpreter.FunctionRewriter.ast_transformer = _BlockLogic()
     interpreter._fusedlib_logic, interpreter._fusedlib_not = _logic, _not  # kernels see its globals
-    autotuner.Autotuner._bench = lambda *_, **__: (
-        [0.0] * 3
-    )  # nothing to time: take the first config
+    # There is nothing to time, so the first config is taken.
+    autotuner.Autotuner._bench = lambda *_, **__: [0.0] * 3
 
 
 def _wide(handle: Any) -> Any:

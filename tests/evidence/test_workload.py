@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.workload import WORKLOADS, Workload, workload_named
+from fusedlib.evidence.workload import WORKLOADS, Workload, choose_workload
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,6 @@ def test_a_wrong_setting_is_named(wrong):
 
 def test_an_unknown_preset_or_scale_is_named():
     with pytest.raises(InputError, match=r"workload.*rope"):
-        workload_named("sharegpt")
+        choose_workload("sharegpt", 1.0, None, {}, 0)
     with pytest.raises(InputError, match="scale"):
         WORKLOADS["rope"].scaled(0)

@@ -6,9 +6,10 @@ import pytest
 
 from fusedlib import ops
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.model_records import FIRST_FIVE
 from fusedlib.fusions import FUSIONS
 from fusedlib.plugins.sites import Report, Site
-from fusedlib.plugins.switches import NAMES, read_switches
+from fusedlib.plugins.switches import read_switches
 
 
 @pytest.fixture
@@ -24,8 +25,8 @@ def asking(monkeypatch):
 def test_each_fusion_has_its_own_switch(asking):
     assert asking(" ") is None
     assert asking("qk_norm_rope, rope") == (["rope", "qk_norm_rope"], "auto", True)
-    assert asking("all", "triton") == (list(NAMES), "triton", False)
-    assert set(NAMES) <= set(FUSIONS)
+    assert asking("all", "triton") == (list(FIRST_FIVE), "triton", False)
+    assert set(FIRST_FIVE) <= set(FUSIONS)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def _serving(record: dict[str, Any], line: int, label: str) -> Result:
         if name is None or name.key in values.SCORES:
             if isinstance(value, str | bool) and key != "date":
                 tags.append(f"{key[:200]}={str(value)[:200]}")
-        elif (amount := _number(value, name)) is not None:
+        elif (amount := _number(value, *name)) is not None:
             (result.settings if name.key in values.SETTINGS else result.figures)[name.key] = amount
         elif name.key == "max_concurrency":
             result.settings[name.key] = math.inf
@@ -71,22 +71,19 @@ def _evaluations(record: dict[str, Any], line: int, label: str) -> Iterator[Resu
         arguments = dict(pair.partition("=")[::2] for pair in arguments.split(","))
     tasks = record.get("results")
     for task, row in tasks.items() if isinstance(tasks, dict) else ():
-        count = _number(_get(record, "n-samples", task, "effective"), Name("n-samples", ""))
+        count = _number(_get(record, "n-samples", task, "effective"), "n-samples")
         scores = {}
         for key in row if isinstance(row, dict) else ():
             share, comma, filter_name = key.partition(",")
-            if (
-                share in SHARES
-                and comma
-                and (value := _number(row[key], Name(share, ""))) is not None
-            ):
-                error = _number(row.get(f"{share}_stderr,{filter_name}"), Name("stderr", ""))
+            value = _number(row[key], share) if share in SHARES and comma else None
+            if value is not None:
+                error = _number(row.get(f"{share}_stderr,{filter_name}"), "stderr")
                 problems = int(count) if count else None
                 scores[score_name(share, filter_name)] = Score(value, error, problems)
         settings = {
             "task": task,
             "model_id": _text(arguments, "pretrained") or _text(arguments, "model"),
-            "n-shot": _number(_get(record, "n-shot", task), Name("n-shot", "")),
+            "n-shot": _number(_get(record, "n-shot", task), "n-shot"),
             "task_hashes": _text(record, "task_hashes", task),
         }
         if scores:
@@ -102,7 +99,7 @@ class Samples:
         self.prompts: dict[int, str] = {}
 
     def add(self, record: dict[str, Any]) -> None:
-        doc_id = _number(record["doc_id"], Name("doc_id", ""))
+        doc_id = _number(record["doc_id"], "doc_id")
         if doc_id is None or not doc_id.is_integer():
             raise InputError("doc_id is not a whole number")
         problem = int(doc_id)
@@ -110,11 +107,9 @@ class Samples:
             answers = self.answers.setdefault(score_name(share, _text(record, "filter")), {})
             if problem in answers:
                 raise InputError("a problem appears twice; give each run's samples as its own file")
-            right = record[share]
-            if not isinstance(right, bool) and (right := _number(right, Name(share, ""))) not in (
-                0,
-                1,
-            ):
+            given = record[share]
+            right = given if isinstance(given, bool) else _number(given, share)
+            if right not in (0, 1):
                 raise InputError(f"{share} is neither 0 nor 1")
             answers[problem] = bool(right)
         _, marker, gold = _text(record, "target").rpartition("#### ")
@@ -149,11 +144,11 @@ def _text(value: object, *path: str | int) -> str:
     return found if isinstance(found, str) else ""
 
 
-def _number(value: object, name: Name) -> float | None:
+def _number(value: object, key: str, unit: str = "") -> float | None:
     """A JSON field as a number, or None where the tool left it out."""
     text = str(value).strip() if isinstance(value, int | float | str | None) else "?"
     if is_missing(text):
         return None
     if not is_number(text):
-        raise InputError(f"{name.key} is not a number")
-    return number(text, name)[0]
+        raise InputError(f"{key} is not a number")
+    return number(text, Name(key, unit))[0]

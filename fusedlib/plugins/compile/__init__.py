@@ -10,7 +10,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fusedlib.ops import choose_backend
+from fusedlib.ops.dispatch import check_backend
 from fusedlib.paths import PACKAGE
 from fusedlib.plugins.compile.editor import Editor
 from fusedlib.plugins.compile.norm import statistic
@@ -34,7 +34,7 @@ class FusionPass(CustomGraphPass):
     def __init__(
         self, fusions: str | Iterable[str] | None = None, backend: str = "auto", cache: bool = False
     ) -> None:
-        choose_backend("cpu", backend)
+        check_backend(backend)
         self.fusions, self.backend, self.cache = chosen(fusions, list(self.rules)), backend, cache
         self.report = Report()
         """The sites of every graph compiled so far."""

@@ -1,7 +1,7 @@
 """Recognising RMSNorm, however its casts and products are ordered."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -32,9 +32,6 @@ class Norm(NamedTuple):
     shape: torch.Size
     root: Node
     """The square root, which identifies the norm."""
-
-
-FindNorm = Callable[[Node], Norm | None]
 
 
 def find_norm(y: Node) -> Norm | None:

@@ -26,7 +26,7 @@ from fusedlib.plugins.compile.graph import (
     upstream,
     value,
 )
-from fusedlib.plugins.compile.norm import FindNorm, Norm, check_precision, find_norm
+from fusedlib.plugins.compile.norm import Norm, check_precision, find_norm
 from fusedlib.plugins.sites import Left
 from fusedlib.reference.formats import Format
 
@@ -46,7 +46,7 @@ class _Scale(NamedTuple):
     floor: float = 0.0
 
 
-def norm_quant(editor: Editor, codes: Node, find: FindNorm = find_norm) -> bool:
+def norm_quant(editor: Editor, codes: Node) -> bool:
     """Fuse the site whose last step is the cast `codes`."""
     if not calls(codes, *CASTS) or value(codes).dtype not in _CODES:
         return False
@@ -54,7 +54,7 @@ def norm_quant(editor: Editor, codes: Node, find: FindNorm = find_norm) -> bool:
         return False
     product, steps = _unclamped(codes.args[0])
     for y, factor, power in scalings(product):
-        if norm := editor.made.get(peel(y)) or find(y):
+        if norm := editor.made.get(peel(y)) or find_norm(y):
             editor.seen.add(norm.root)
             format, static, scales = _format(codes, norm, y, factor, power, product)
             _check_steps(format, *steps)

@@ -24,7 +24,7 @@ from fusedlib.plugins.compile.graph import (
     value,
     window,
 )
-from fusedlib.plugins.compile.norm import FindNorm, check_precision, find_norm
+from fusedlib.plugins.compile.norm import check_precision, find_norm
 from fusedlib.plugins.sites import Left
 
 
@@ -37,7 +37,7 @@ class _Turn(NamedTuple):
     sin: Node
 
 
-def norm_rope(editor: Editor, result: Node, find: FindNorm = find_norm) -> bool:
+def norm_rope(editor: Editor, result: Node) -> bool:
     """Fuse the site whose last step is `result`."""
     turn = _turn(result)
     if not turn:
@@ -49,7 +49,7 @@ def norm_rope(editor: Editor, result: Node, find: FindNorm = find_norm) -> bool:
     order = list(range(value(result).dim()))
     if calls(y, aten.permute, aten.transpose):
         y, order = y.args[0], _order(y)
-    norm = find(y) if is_last(order[-1], result) else None
+    norm = find_norm(y) if is_last(order[-1], result) else None
     if not norm or not equal(norm.shape[-1], width):
         raise Left("no RMSNorm over each head comes just before it")
     editor.seen.add(norm.root)
