@@ -53,6 +53,8 @@ class Workload:
         for name in ("request_rate", "burstiness"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**32:
+            raise InputError(f"seed must be a whole number from 0 to 2**32 - 1, not {self.seed!r}")
         if not 0 <= self.range_ratio < 1:
             raise InputError(
                 f"range_ratio must be at least 0 and below 1, not {self.range_ratio}; "

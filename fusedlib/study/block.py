@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fusedlib import ops
 from fusedlib.errors import FusedlibError, InputError, Unavailable
+from fusedlib.evidence.files import check_new
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import OURS, Bench, Timing
 from fusedlib.evidence.run import Run
@@ -109,8 +110,8 @@ def measure_block(
     if not sizes or sizes[-1] > MAX_TOKENS:
         raise InputError(f"tokens must be one or more counts up to {MAX_TOKENS}; got {sizes}")
     jobs = min(count("jobs", jobs, 1), len(sizes))
-    if out and out.exists():
-        raise InputError(f"out: {out} exists, and a run file is never overwritten")
+    if out:
+        check_new(out)
     usable = torch.cuda.is_available() and not torch.version.hip and not interpreted()
     if not usable or torch.cuda.get_device_capability() < (8, 9):
         raise Unavailable("timing the block needs an NVIDIA GPU with FP8 (compute capability 8.9)")

@@ -1,5 +1,6 @@
 """Lets several fusedlib processes share a GPU without spoiling each other's timings."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,10 @@ import torch
 @contextmanager
 def gpu_turn(*, timed: bool) -> Iterator[None]:
     """Untimed work, such as compiling, runs side by side. Timed work waits to be alone."""
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or sys.platform == "win32":  # which has no Triton to time
         yield
         return
-    import fcntl  # absent on Windows, as Triton is
+    import fcntl
 
     folder = Path.home() / ".cache" / "fusedlib"
     folder.mkdir(parents=True, exist_ok=True)

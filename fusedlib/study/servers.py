@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from fusedlib import __version__
-from fusedlib.errors import InputError
-from fusedlib.evidence.files import write_text
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.files import check_new
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.metrics import Reply
 from fusedlib.evidence.model_records import Answer, Scores, Serving, Subject
@@ -60,7 +60,7 @@ class ServerOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, least in {"rounds": 1, "problems": 1, "vocab": 16, "seed": 0}.items():
+        for name, least in {"rounds": 1, "problems": 1, "vocab": 16}.items():
             count(name, getattr(self, name), least)
         if self.vocab > 10**7:
             raise InputError(f"vocab must be at most 10,000,000; got {self.vocab}")
@@ -85,6 +85,8 @@ def compare_servers(
     out: a new file, rewritten after each round. Launched servers' logs go beside it.
     options: the fields of `ServerOptions`.
     """
+    if sys.platform == "win32":
+        raise Unavailable("servers are watched and stopped by POSIX signals, which Windows lacks")
     parts = list(dict.fromkeys([parts] if isinstance(parts, str) else parts))
     for part in parts or [""]:
         check_choice("parts", part, PARTS)
@@ -131,11 +133,9 @@ class _Study:
             )
             for arm, target in targets.items()
         }  # fmt: skip
-        if out and out.exists():
-            raise InputError(f"out: {out} exists, and a run file is never overwritten")
         if out:
-            write_text(out, "")  # an unwritable folder is refused now, not after the first round
-            out.unlink()
+            check_new(out)
+            out.parent.mkdir(parents=True, exist_ok=True)  # for the logs
         self.ids = range(options.vocab // 10, options.vocab)  # low ids are often special
         self.started: set[str] = set()
         self.runs: Runs = {}
@@ -153,7 +153,7 @@ class _Study:
             for server in (off, on)
         )
         # The servers have environments of their own, so this one's torch says nothing of them.
-        versions = {"fusedlib": __version__, "python": sys.version.split()[0]}
+        versions = {"fusedlib": __version__, "python": made.versions["python"]}
         wiring = self.options.wiring_only
         return replace(made, device=" and ".join(hosts), versions=versions, interpreted=wiring)
 

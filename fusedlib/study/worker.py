@@ -26,7 +26,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from fusedlib.errors import FusedlibError, InputError
+from fusedlib.errors import FusedlibError, InputError, Unavailable
 from fusedlib.study.check import raised
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -42,6 +42,8 @@ class Worker:
     """Holds a copy of `subject` in another process, which is replaced only if it dies."""
 
     def __init__(self, subject: Any) -> None:
+        if sys.platform == "win32":
+            raise Unavailable("your kernel is run in a forked process, which Windows cannot make")
         try:
             self._subject = _dumps(subject)
         except Exception as error:

@@ -56,6 +56,8 @@ def test_a_scale_shortens_requests_and_keeps_the_load(name):
         {"range_ratio": 1.0},
         {"request_rate": math.nan},
         {"max_concurrency": 0},
+        {"seed": -1},
+        {"seed": 2**32},
         {"goodput": {"itl": 5}},
     ],
 )

@@ -254,7 +254,9 @@ def test_a_command_loses_its_keys_and_nothing_else(command, shown):
         ({"rounds": 0}, "rounds"),
         ({"timeout": float("nan")}, "timeout"),
         ({"round": 3}, "round is not an option"),
+        ({"seed": 2**32}, "seed"),
         ({"out": __file__}, "never overwritten"),
+        ({"out": f"{__file__}/run.json"}, "not a writable folder"),
     ],
 )
 def test_bad_input_is_refused_before_any_launch(mock, compare, tmp_path, changes, said):

@@ -86,7 +86,7 @@ def scan(text: str) -> Iterator[Json | Table]:
 def _lines(text: str) -> Iterator[tuple[int, object]]:
     """Each line without its comment marks and colours, or the JSON value that starts there."""
     decoder, start, number = json.JSONDecoder(), 0, 1
-    for _ in range(MAX_LINES):
+    for _ in range(MAX_LINES + 1):
         if start >= len(text):
             return
         if opening := _JSON.match(text, start):

@@ -1,6 +1,8 @@
 import contextlib
 import json
+import os
 import random
+import threading
 import time
 
 import pytest
@@ -78,6 +80,18 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
         file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         audit(tmp_path / "huge.json")
+
+
+def test_a_pipe_is_held_to_the_limit_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 10)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[json.dumps(RUN)], daemon=True).start()
+    with pytest.raises(InputError, match="larger than the limit"):
+        audit(pipe)
+
+
+def test_a_text_of_exactly_the_most_lines_is_read():
+    assert len(read("\n" * 199_999 + json.dumps(RUN) + "\n", [])) == 1
 
 
 @pytest.mark.parametrize(
