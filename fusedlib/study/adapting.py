@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from inspect import Parameter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.fusions import FUSIONS
 from fusedlib.fusions.fusion import Fusion, Inputs
 from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.quant import default_fp8
 from fusedlib.study.check import Kernel
+from fusedlib.study.environment import default_device
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -30,7 +33,9 @@ class Adapted:
         self.order = [name for name, p in offered.items() if p.kind in _POSITIONAL]
         self.defaults = {name: p.default for name, p in offered.items() if p.default is not p.empty}
         if self.built_in:
-            self.defaults |= {k: v for k, v in Format._field_defaults.items() if k in offered}
+            fp8 = default_fp8(torch.empty(0, device=default_device()))
+            own = Format._field_defaults | {"fp8_dtype": fp8}
+            self.defaults |= {name: value for name, value in own.items() if name in offered}
 
         parameters = _parameters(function)
         self.open = any(p.kind is p.VAR_KEYWORD for p in parameters)

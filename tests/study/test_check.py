@@ -36,6 +36,15 @@ def outcome(function, case=CASE, fusion=NORM):
     return check_one(fusion, "yours", kernel, fusion.select(case)[0], PLAIN, 3, torch.bfloat16, cpu)
 
 
+def test_a_kernel_is_offered_the_fp8_type_of_its_device(monkeypatch):
+    def typed(x, w, eps, residual, fp8_dtype):
+        out = reference.rms_norm_quant(x, w, eps=eps, residual=residual, fp8_dtype=fp8_dtype)
+        return out.values, out.scales, out.residual
+
+    monkeypatch.setattr("fusedlib.reference.quant._on_gfx94", lambda x: True)
+    assert outcome(typed).status == "passed"
+
+
 def in_place(x, weight, residual, eps):
     values, scales, summed = right(x, weight, eps, residual)
     return [values, scales, residual.copy_(summed)]
