@@ -24,6 +24,7 @@ for command in (
     report.compare,
     serve.servers,
     serve.block,
+    serve.layouts,
     audit.audit,
     report.lab,
     measure.doctor,

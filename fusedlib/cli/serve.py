@@ -65,5 +65,18 @@ def block(
     typer.echo(f"Wrote {path}")
 
 
+def layouts(
+    tokens: Tokens = None,
+    out: Out = Path("runs"),
+    jobs: Annotated[int, typer.Option(help="Processes that compile.")] = 1,
+) -> None:
+    """Time every op on untuned shapes, in float16, strided and at odd widths."""
+    from fusedlib.study.layouts import NAME, TOKENS, measure_layouts
+
+    path = _new_file(out, NAME)
+    measure_layouts(_counts(tokens) or TOKENS, jobs=jobs, out=path, command=_command())
+    typer.echo(f"Wrote {path}")
+
+
 def _new_file(out: Path, name: str) -> Path:
     return out if out.suffix == ".json" else out / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json"

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedlib.engine.cache import Batch
+from fusedlib.engine.cache import ATTENTIONS, Batch, has_flash
 from fusedlib.engine.runner import Runner
 from fusedlib.engine.scheduler import Reply, Scheduler
 from fusedlib.engine.switches import Ops, Switches, check_names
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.workload import Request
+from fusedlib.ops.arguments import check_choice
 from fusedlib.peers import vllm
 from fusedlib.reference.formats import round_up
 
@@ -31,19 +32,24 @@ def check_positive(**values: Any) -> None:
 class Arm:
     """Made by `Engine.arm`. Arms share one cache, so only one may run at a time."""
 
-    def __init__(self, engine: "Engine", ops: Ops, best_peers: bool) -> None:
+    def __init__(self, engine: "Engine", ops: Ops, best_peers: bool, attention: str) -> None:
         check_names(ops)
+        check_choice("attention", attention, ATTENTIONS)
         rotating = ops.keys() & {"rope", "qk_norm_rope"}
         if rotating and ("rope_cache" in ops or best_peers):
             other = "rope_cache" if "rope_cache" in ops else "the best mix of peers"
             raise InputError(f"{min(rotating)} matched no layer: {other} does every rotation")
         if {"rope", "qk_norm_rope"} <= ops.keys() and "qk_norm_rope" in engine.fusions:
             raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
-        self.engine, self.switches = engine, Switches(ops, best_peers=best_peers)
+        self.engine, self.switches = engine, Switches(ops, (), best_peers, attention)
         self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
         if best_peers:
             large = "vLLM's SiLU-mul + quant for large batches" if vllm.available() else "no vLLM"
             self._notes.append(f"Peers between the GEMMs: Inductor, and {large}.")
+        if has_flash(engine.device, engine.decoder.embedding.dtype):
+            ours = attention == "triton" and engine.decoder.layers[0].attention.cache.suits_triton
+            name = "fusedlib's Triton kernel" if ours else "PyTorch's FlashAttention"
+            self._notes.append(f"Decode attention: {name}.")
         self.runner = Runner(
             engine.decoder, self.switches, engine.slots, engine.row_multiple, engine.graphed
         )

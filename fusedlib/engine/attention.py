@@ -55,7 +55,8 @@ class Attention:
             batch.write(self.cache, qkv[:, -self.kv_heads :], k)
         else:
             q = switches.rotate_and_cache(batch, qkv, self.table, self.norm_before, self.cache)
-        return switches.linear(self.output, batch.attend(self.cache, q, self.scale))
+        out = batch.attend(self.cache, q, self.scale, switches.attention)
+        return switches.linear(self.output, out)
 
 
 class LatentAttention:
@@ -104,5 +105,5 @@ class LatentAttention:
         kv = self.kv_up(latent).unflatten(1, (self.heads, -1))
         v = kv[..., self.unrotated :]
         batch.write(self.cache, v, kv[..., : self.unrotated], k_tail)
-        out = batch.attend(self.cache, q, self.scale)
+        out = batch.attend(self.cache, q, self.scale, switches.attention)
         return switches.linear(self.output, out[..., -v.shape[-1] :])

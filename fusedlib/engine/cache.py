@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from fusedlib.engine import unfused
 
+ATTENTIONS = ("triton", "flash")
+
 
 def entry_shape(attention: Any) -> tuple[int, int]:
     """The heads that a transformers attention module caches, and a key's plus a value's width."""
@@ -22,6 +24,11 @@ class Cache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+    @property
+    def suits_triton(self) -> bool:
+        """MLA's keys and values share their rows, and go to FlashAttention."""
+        return self.keys.stride(0) == self.keys.shape[2] in (16, 32, 64, 128)
 
 
 def empty_cache(attention: Any, rows: int, dtype: torch.dtype, device: torch.device) -> Cache:
@@ -78,15 +85,22 @@ class Batch:
             place[self.rows] = part
         cache.values[..., -value.shape[-1] :][self.rows] = value
 
-    def attend(self, cache: Cache, q: Tensor, scale: float) -> Tensor:
-        """q is [tokens, heads, width]."""
+    def attend(self, cache: Cache, q: Tensor, scale: float, kind: str) -> Tensor:
+        """q is [tokens, heads, width]. `kind` is one of ATTENTIONS, and chooses for decoding."""
         if not has_flash(q.device, q.dtype):
             attention = self._one_by_one
+        elif self.queries == 1 and kind == "triton" and cache.suits_triton:
+            attention = self._in_triton
         elif self.queries == 1 and q.shape[1] > cache.keys.shape[1]:
             attention = self._by_key_head
         else:
             attention = self._by_sequence
         return attention(q, *cache, scale)
+
+    def _in_triton(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        from fusedlib.kernels.decode_attention import decode_attention
+
+        return decode_attention(q, keys, values, self.key_starts, self.lengths, scale)
 
     def _by_sequence(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         spans = self._spans(1, 0, self.queries, 0)

@@ -89,12 +89,15 @@ class Engine:
         if obstacle and on_gpu:
             self.notes.append(f"No CUDA graphs, so times are mostly the host's: {obstacle}.")
 
-    def arm(self, ops: Ops | None = None, *, best_peers: bool = False) -> Arm:
+    def arm(
+        self, ops: Ops | None = None, *, best_peers: bool = False, attention: str = "triton"
+    ) -> Arm:
         """The model with each fusion in `ops` done by its callable; with none, the off arm.
 
-        `best_peers` makes the rest the fastest mix of Inductor's kernels and vLLM's.
+        `best_peers` makes the rest the fastest mix of Inductor's kernels and vLLM's. On a GPU,
+        a decode step's `attention` is "triton", which joins a chain, or PyTorch's "flash".
         """
-        return Arm(self, ops or {}, best_peers)
+        return Arm(self, ops or {}, best_peers, attention)
 
     @cached_property
     def fusions(self) -> list[str]:

@@ -3,7 +3,6 @@
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -11,15 +10,14 @@ from torch import Tensor
 
 from fusedlib import ops as public
 from fusedlib import reference
+from fusedlib.engine import best_peers as peers
 from fusedlib.engine import unfused
 from fusedlib.engine.cache import Batch, Cache
 from fusedlib.engine.linear import Fp8Linear, Linear
 from fusedlib.engine.weights import Norm
-from fusedlib.errors import InputError, Unavailable
+from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER
 from fusedlib.ops.linear import KERNEL_TOKENS
-from fusedlib.peers import vllm
-from fusedlib.peers.calls import Activation
 from fusedlib.reference.formats import Format, Quantized
 
 Ops = Mapping[str, Callable[..., Any]]
@@ -37,8 +35,6 @@ PUBLIC_OPS = {
     "silu_mul_quant": "silu_mul_quant",
     "fp8_linear": "fp8_linear",
 }
-_INDUCTOR_SILU_TOKENS = 64
-"""On an H100, Inductor's SiLU-mul + quant beats vLLM's at 32 tokens, and loses at 256."""
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -91,12 +87,18 @@ def _site(*fusions: str) -> Callable[[Method], Method]:
 class Switches:
     """Sends each site to its fused op if `ops` has one, and else down the unfused path.
 
-    With `best_peers`, that path compiles the QK-norm, RoPE and the cache write together,
-    and gives a large batch's SiLU-mul + quant to vLLM's kernels where they are installed.
+    With `best_peers`, that path is the module of that name.
     """
 
-    def __init__(self, ops: Ops, traced: Iterable[str] = (), best_peers: bool = False) -> None:
-        self.ops, self.best_peers = dict(ops), best_peers
+    def __init__(
+        self,
+        ops: Ops,
+        traced: Iterable[str] = (),
+        best_peers: bool = False,
+        attention: str = "triton",
+    ) -> None:
+        self.ops, self.best_peers, self.attention = dict(ops), best_peers, attention
+        self._plain = peers if best_peers else unfused
         self.launches: Counter[str] = Counter()
         self.traced = set(traced)
         self.trace: list[Callable[[], Any]] = []
@@ -109,7 +111,7 @@ class Switches:
         options = {"eps": norm.eps, "keep_normed": keep_normed, **_keywords(format)}
         if "rms_norm_quant" in self.ops:
             return self._fused("rms_norm_quant", x, norm.weight, residual=residual, **options)
-        return unfused.add_norm_quant(x, residual, weight=norm.weight, **options)
+        return self._plain.add_norm_quant(x, residual, weight=norm.weight, **options)
 
     def linear(self, layer: Linear, x: Tensor | Quantized) -> Tensor:
         if not isinstance(layer, Fp8Linear):
@@ -139,11 +141,7 @@ class Switches:
     def _quantize(self, x: Tensor, format: Format, gated: bool) -> Quantized:
         if "silu_mul_quant" in self.ops:
             return self._fused("silu_mul_quant", x.flatten(1), gated=gated, **_keywords(format))
-        large = x.is_cuda and len(x) > _INDUCTOR_SILU_TOKENS
-        if self.best_peers and large and gated and not format.group:
-            with suppress(Unavailable):  # vLLM is missing, or lacks this width
-                return vllm.unfused_silu_mul_quant(Activation(x, format))()
-        return (unfused.silu_mul if gated else unfused.quant)(x, format=format)
+        return (self._plain.silu_mul if gated else self._plain.quant)(x, format=format)
 
     @_site("rope_cache")
     def rotate_and_cache(
@@ -160,7 +158,7 @@ class Switches:
             options["slots"] = batch.rows
             return self._fused("rope_cache", batch.positions, q, k, v, **options)[0]
         if self.best_peers:
-            return unfused.rope_cache(batch.positions, qkv, batch.rows, **options)
+            return peers.rope_cache(batch.positions, qkv, batch.rows, **options)
         q, k = self.rotate(batch.positions, qkv, table, q.shape[1], norm)
         batch.write(cache, v, k)
         return q

@@ -94,16 +94,6 @@ def rope(positions: Tensor, heads: Tensor, *, table: Tensor) -> Tensor:
 norm_rope = compiled(forms.norm_rope)
 
 
-def _rope_cache(positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any) -> Tensor:
-    """Only q is returned, so k is stored nowhere but in the cache."""
-    kv_heads = options["key_cache"].shape[1]
-    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    return forms.rope_cache(positions, q, k, v, slots=slots, **options)[0]
-
-
-rope_cache = compiled(_rope_cache, **forms.OPTIONS)
-
-
 @compiled
 def rope_tail(
     positions: Tensor, q: Tensor, k: Tensor, *, table: Tensor, style: str

@@ -197,6 +197,15 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @block
+def loop_bound(x: tl.tensor) -> Any:
+    """A scalar as `tl.range` takes it. With NumPy 2.4 the interpreter cannot convert one itself."""
+    if INTERPRETED:
+        return x.handle.data.item()
+    else:  # noqa: RET505
+        return x
+
+
+@block
 def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a + b, rounded to their type. GPUs add 16-bit floats in pairs; the interpreter cannot."""
     if INTERPRETED:  # noqa: SIM108

@@ -157,7 +157,7 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def _one_graph_per_shape() -> Iterator[None]:
+def one_graph_per_shape() -> Iterator[None]:
     """Dynamo stops at eight shapes, and recompiles when a check turns deterministic mode on."""
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     mode = torch.get_deterministic_debug_mode()
@@ -175,7 +175,7 @@ def _adapter(function: Callable[..., Any]) -> Adapter:
         compiled = _compile(function)
 
         def launch() -> Any:
-            with _one_graph_per_shape():
+            with one_graph_per_shape():
                 return compiled(*args, **options)
 
         return launch

@@ -51,6 +51,9 @@ class Awkward:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed)
             inputs = fusion.inputs(case, self.count(tokens), self.dtype or dtype, device)
+        return self.changed(fusion, inputs)
+
+    def changed(self, fusion: Fusion, inputs: Inputs) -> Inputs:
         for names, change in ((fusion.activations, self.rows), (fusion.weights, self.weights)):
             if change:
                 inputs |= {n: change(inputs[n]) for n in names if inputs.get(n) is not None}

@@ -16,7 +16,7 @@ from fusedlib.errors import FusedlibError
 from fusedlib.evidence.kernel_records import OURS, HostCost, Mode, Timing
 from fusedlib.fusions.fusion import Adapter, Case, Fusion, Inputs
 from fusedlib.kernels import watch
-from fusedlib.study.awkward import PLAIN
+from fusedlib.study.awkward import AWKWARD, PLAIN, Awkward
 from fusedlib.study.check import Kernel, check_one
 from fusedlib.study.gpu_lock import gpu_turn
 from fusedlib.study.timing import Call, Graph, time_graphs, time_host
@@ -37,13 +37,20 @@ class Point:
     tokens: int
     dtype: torch.dtype
     seed: int = 0
+    layout: str = PLAIN.name
+    """The name of the awkward input that lays out the activations."""
+
+    @property
+    def awkward(self) -> Awkward:
+        return next(awkward for awkward in AWKWARD if awkward.name == self.layout)
 
     def adapters(self) -> dict[str, Adapter]:
         own = {name: partial(partial, kernel) for name, kernel in self.kernels.items()}
         return {**own, **self.fusion.peers()}
 
     def inputs(self) -> Inputs:
-        return self.fusion.inputs(self.case, self.tokens, self.dtype, "cuda")
+        inputs = self.fusion.inputs(self.case, self.tokens, self.dtype, "cuda")
+        return self.awkward.changed(self.fusion, inputs)
 
 
 def bench(points: Sequence[Point], jobs: int = 1) -> list[Timing]:
@@ -116,8 +123,8 @@ def _checked(point: Point) -> tuple[dict[str, Adapter], dict[str, str]]:
     passed, missing = {}, {}
     for name, adapter in point.adapters().items():
         outcome = check_one(
-            point.fusion, name, partial(_once, adapter), point.case, PLAIN, point.tokens,
-            point.dtype, torch.device("cuda"), point.seed, guard_inputs=False,
+            point.fusion, name, partial(_once, adapter), point.case, point.awkward,
+            point.tokens, point.dtype, torch.device("cuda"), point.seed, guard_inputs=False,
         )  # fmt: skip
         if outcome.status == "passed":
             passed[name] = adapter

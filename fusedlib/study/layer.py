@@ -99,6 +99,6 @@ def _unfusable(engine: Engine, batch: int) -> dict[str, Prepare]:
     blocks, hidden = [layer.attention for layer in decoder.layers], decoder.embedding[:batch]
     q = hidden.new_empty(len(step.rows), blocks[0].heads, blocks[0].cache.keys.shape[2]).normal_()
     return {
-        "attention": alone(lambda: [step.attend(b.cache, q, b.scale) for b in blocks]),
+        "attention": alone(lambda: [step.attend(b.cache, q, b.scale, "triton") for b in blocks]),
         "head": alone(lambda: decoder.scores(hidden).argmax(-1)),
     }

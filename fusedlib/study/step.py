@@ -37,10 +37,14 @@ def measure_step(
 
 
 def off_and_on(engine: Engine, ops: Ops) -> dict[str, Arm]:
-    """Fusions beyond the first five are compared with the best mix of peers."""
+    """The first five fusions meet a library's attention, as they would in a server.
+
+    The others are links of the chain, and are compared with the best mix of peers.
+    """
     if not ops:
         raise InputError("ops: name at least one fusion to switch on")
-    arm = partial(engine.arm, best_peers=not ops.keys() <= set(FIRST_FIVE))
+    chain = not ops.keys() <= set(FIRST_FIVE)
+    arm = partial(engine.arm, best_peers=chain, attention="triton" if chain else "flash")
     return {"off": arm(), "on": arm(ops), "off_again": arm()}
 
 
@@ -91,7 +95,7 @@ def measure_overhead(engine: Engine, *, batch: int = 32, context: int = 1024) ->
     prompt = min(context, engine.chunk)
     output = batch + _STEPS
     _check(engine, batch, prompt + output)
-    arm, random = engine.arm(), np.random.default_rng(0)
+    arm, random = engine.arm(attention="flash"), np.random.default_rng(0)
     prompts = random.integers(engine.vocab_size, size=(batch, prompt)).tolist()
     replies = arm.serve([Request(tokens, output) for tokens in prompts])
     whole_from = max(reply.times[1] for reply in replies)
@@ -172,7 +176,7 @@ def _loaded(run: Callable[[], object], prepare: Prepare) -> Prepare:
 
 def _sites_alone(arm: Arm, ops: Ops, batch: int, context: int) -> Prepare:
     """A graph of only the work that `ops` replace, as this arm does it, on a step's tensors."""
-    switches = Switches(arm.switches.ops, ops, arm.switches.best_peers)
+    switches = Switches(arm.switches.ops, ops, arm.switches.best_peers, arm.switches.attention)
     step = decode_batch(arm.engine, batch, context)
     arm.engine.decoder.hidden(
         torch.arange(len(step.rows), device=arm.engine.device) % arm.engine.vocab_size,

@@ -93,13 +93,13 @@ def test_attention_by_key_head_equals_attention_by_sequence(split_below, other_h
     entries = cache.Cache(*torch.randn(2, 2, 41, 8).transpose(1, 2))
     q = torch.randn(3, 6 + other_heads, 8)[:, :6]
     batch = cache.Batch(torch.tensor([4, 0, 9]), torch.tensor([2, 0, 3]), 10, decode=True)
-    expected = batch.attend(entries, q, 0.3)
+    expected = batch.attend(entries, q, 0.3, "flash")
 
     monkeypatch.setattr(cache, "has_flash", lambda *_: True)
     monkeypatch.setattr(cache, "_flash", plain_flash)
     monkeypatch.setattr(cache, "_split_below", lambda _: split_below)
 
-    torch.testing.assert_close(batch.attend(entries, q, 0.3), expected)
+    torch.testing.assert_close(batch.attend(entries, q, 0.3, "flash"), expected)
 
 
 @pytest.mark.gpu
