@@ -3,6 +3,7 @@
 Names load on first use, so importing the package does not import torch.
 """
 
+import sys
 import warnings
 from importlib import import_module
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 __version__ = "0.1.0"
 
 warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
+
+if "IPython" in sys.modules:
+    import_module("fusedlib.display").register()
 
 _HOMES = {
     "rms_norm_quant": "ops",

@@ -12,6 +12,8 @@ from fusedlib.study.check import Kernel
 
 
 class Result(Run):
+    live = True
+
     @property
     def failures(self) -> list[str]:
         """Each failed check, in words."""
@@ -24,7 +26,7 @@ class Result(Run):
         return not self.failures and any(check.status == "passed" for check in self.checks)
 
     def document(self) -> Document:
-        return Document(run_blocks(self))
+        return Document(run_blocks(self, self.live))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and vars(self) == vars(other)
@@ -44,7 +46,8 @@ def measure(fusion: str | Fusion, kernel: Kernel | str | None = None, **options:
 
     fusion: a built-in one's name, a `Fusion`, or "module:NAME".
     kernel: your callable, or "module:function", in place of the fusion's own op.
-    options: parts, out, cases, quant, tokens, dtype, timeout, and the model study's.
+    options: parts, out, cases, tensor_parallel, quant, tokens, dtype, timeout, and the
+        model study's. A case may be a config: a Hugging Face name, a folder or a config.json.
     """
     return Result(**vars(study.measure(fusion, kernel=kernel, **options)))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -22,6 +22,9 @@ from fusedlib.report.render import Document
 from fusedlib.report.study import StudyView, source
 from fusedlib.report.verdicts import verdict_blocks
 
+if TYPE_CHECKING:
+    from fusedlib.fusions import Case
+
 __all__ = ["Overview", "Study", "show_verdict", "source", "table"]
 
 _INTERPRETED_TOKENS = 16
@@ -33,6 +36,7 @@ class Parameters:
     """A study notebook's parameters. Its first code cell explains each."""
 
     shape: str | list[str] | None = None
+    tensor_parallel: int | None = None
     dtype: str = "bfloat16"
     quant: str | None = None
     backend: str = "triton"
@@ -54,16 +58,35 @@ class Study(StudyView):
         given = _checked(parameters)
         runs = load_runs(_listed(given.run))
         notes: list[str] = []
-        live = _measure(fusion, given, notes)
-        if fusion not in MODEL_STUDIES:
-            runs = [_narrowed(run, given) if run.fusion == fusion else run for run in runs]
+        self._shapes = [] if fusion in MODEL_STUDIES else _shapes(fusion, given)
+        live = _measure(fusion, given, notes, self._shapes)
+        names = [case.name for case in self._shapes] if given.shape or given.quant else None
+        runs = [_narrowed(run, names, given) if run.fusion == fusion else run for run in runs]
+        summary = Summary(runs, live, given.device)
+        if names and not any(device.kernels_of(fusion) for device in summary.by_device):
+            notes.append('No run has timed these shapes. On a GPU, add "bench" to live.')
         if (given.dtype, given.backend) != (Parameters.dtype, Parameters.backend):
             notes.append("dtype and backend apply to what ran live, not to recorded results.")
-        super().__init__(fusion, Summary(runs, live, given.device), notes)
+        super().__init__(fusion, summary, notes)
 
     @classmethod
     def from_notebook(cls, fusion: str, variables: Mapping[str, Any]) -> Self:
         return cls(fusion, **_parameters(variables, _names(Parameters)))
+
+    def conclusion(self) -> Document:
+        """It ends with the shapes that were read from a config."""
+        blocks = super().conclusion().blocks
+        if not self._shapes:
+            return Document(blocks)
+        from fusedlib.fusions import find_fusion
+
+        fusion = find_fusion(self.fusion)
+        rows = [
+            [case.name, ", ".join(f"{name}={value}" for name, value in case.params.items())]
+            for case in self._shapes
+            if case not in (*fusion.cases, *fusion.variants)
+        ]
+        return Document(blocks + [Table(["case", "read from its config"], rows)] * bool(rows))
 
     @property
     def failures(self) -> list[str]:
@@ -92,7 +115,7 @@ def show_verdict(title: str, verdict: Verdict) -> Document:
     return Document(verdict_blocks(title, verdict))
 
 
-def _measure(fusion: str, given: Parameters, notes: list[str]) -> Run:
+def _measure(fusion: str, given: Parameters, notes: list[str], shapes: list["Case"]) -> Run:
     import torch
 
     interpret_without_gpu()
@@ -109,17 +132,18 @@ def _measure(fusion: str, given: Parameters, notes: list[str]) -> Run:
             parts.remove("gsm8k")
         if "gsm8k" in parts and backend == "triton":
             backend = None  # the reference then answers, where the interpreter would take hours
-    cases = _listed(given.shape)
+    cases = shapes if given.shape else []
     if fusion in MODEL_STUDIES:
         parts = [part for part in parts if part not in KERNEL_PARTS]
     elif given.quick:
-        cases = _cases(fusion, given, small=not torch.cuda.is_available())[:1]
+        cases = shapes[:1]
     run = partial(
         measure,
         fusion,
         parts=parts,
         out=given.save,
-        cases=cases or None,
+        cases=[case.name for case in cases] or None,
+        tensor_parallel=given.tensor_parallel,
         tokens=tokens or None,
         quant=given.quant,
         dtype=given.dtype,
@@ -150,20 +174,24 @@ class _ProgressStream(io.StringIO):
         return written
 
 
-def _cases(fusion: str, given: Parameters, small: bool = False) -> list[str]:
-    """The chosen cases. With `small`, those that a CPU can check come first."""
+def _shapes(fusion: str, given: Parameters) -> list["Case"]:
+    """The chosen cases. Where they are large and there is no GPU, the smallest comes first."""
+    import torch
+
+    interpret_without_gpu()
     from fusedlib.fusions import find_fusion
 
+    if given.tensor_parallel not in (None, 1) and not given.shape:
+        raise InputError("tensor_parallel: set shape to the model whose shapes it divides")
     found = find_fusion(fusion)
-    chosen = found.select(_listed(given.shape), given.quant, variants=True)
-    if small and found.large:
-        chosen.sort(key=lambda case: case in found.cases)
-    return [case.name for case in chosen]
+    chosen = found.select(_listed(given.shape), given.quant, True, given.tensor_parallel)
+    if found.large and not torch.cuda.is_available():
+        chosen.sort(key=lambda case: found.bytes(case, 1))
+    return chosen
 
 
-def _narrowed(run: Run, given: Parameters) -> Run:
-    """The run with only the timings of the chosen shapes, format and token counts."""
-    cases = _cases(run.fusion, given) if given.shape or given.quant else None
+def _narrowed(run: Run, cases: list[str] | None, given: Parameters) -> Run:
+    """The run with only the timings of these cases, and of the chosen token counts."""
     if run.bench is None:
         return run
     timings = [

@@ -15,7 +15,10 @@ _FUSIONS = "A fusion's name, or your own as module:FUSION. By default, each buil
 Fusions = Annotated[list[str] | None, typer.Argument(help=_FUSIONS)]
 Kernel = Annotated[str | None, typer.Option(help="Yours: module:function or file.py:function.")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds for a check of yours. [default: 60]")]
-Cases = Annotated[list[str] | None, typer.Option("--case", help="A case or model. Repeatable.")]
+_CASES = "A case, a model, or a config: org/model, a folder or a config.json. Repeatable."
+Cases = Annotated[list[str] | None, typer.Option("--case", "--shape", help=_CASES)]
+_RANKS = "Use one of this many ranks' shapes."
+Ranks = Annotated[int | None, typer.Option("--tp", "--tensor-parallel", help=_RANKS)]
 Quant = Annotated[str | None, typer.Option(help="Only the cases with this quantisation.")]
 Tokens = Annotated[str | None, typer.Option(help="Token counts, as in 1,64,1024.")]
 Dtype = Annotated[str, typer.Option(help="bfloat16, float16 or float32.")]
@@ -25,6 +28,7 @@ Backend = Annotated[str | None, typer.Option(help="triton, aiter or reference.")
 def check(
     fusions: Fusions = None,
     cases: Cases = None,
+    tp: Ranks = None,
     quant: Quant = None,
     tokens: Tokens = None,
     dtype: Dtype = "bfloat16",
@@ -36,10 +40,10 @@ def check(
     from fusedlib.results import check
 
     failed = False
-    for spec, name in _chosen(fusions, kernel, cases, quant).items():
+    for spec, name in _chosen(fusions, kernel, cases, quant, tp).items():
         result = check(
             spec, kernel, cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype,
-            backend=backend, timeout=timeout, command=_command(),
+            backend=backend, timeout=timeout, tensor_parallel=tp, command=_command(),
         )  # fmt: skip
         typer.echo(f"{name}\n")
         result.document().print()
@@ -57,6 +61,7 @@ def measure(
     ] = "check,bench,step,logits,serving",
     out: Annotated[Path, typer.Option(help="A folder, or a new .json file.")] = Path("runs"),
     cases: Cases = None,
+    tp: Ranks = None,
     quant: Quant = None,
     tokens: Tokens = None,
     dtype: Dtype = "bfloat16",
@@ -72,7 +77,6 @@ def measure(
     resume: Annotated[Path | None, typer.Option(help="A folder that keeps GSM8K replies.")] = None,
     speed_model: Annotated[str | None, typer.Option(help="For the step and serving.")] = None,
     layers: Annotated[int | None, typer.Option(help="Cut a seeded model to this many.")] = None,
-    tp: Annotated[int | None, typer.Option(help="Use one of this many ranks' shapes.")] = None,
     workload: Annotated[str | None, typer.Option(help="A pull request's, by fusion.")] = None,
     scale: Annotated[float | None, typer.Option(help="Shorten its requests by this.")] = None,
     prompts: Annotated[int | None, typer.Option(help="Requests in a serving run.")] = None,
@@ -84,7 +88,7 @@ def measure(
     """Take measurements and write a run file for each fusion."""
     from fusedlib.results import measure
 
-    names = _chosen(fusions, kernel, cases, quant)
+    names = _chosen(fusions, kernel, cases, quant, tp)
     if out.suffix == ".json" and len(names) > 1:
         raise InputError("--out: a file holds one fusion; name a folder for several")
     failed = False
@@ -132,7 +136,11 @@ def doctor() -> None:
 
 
 def _chosen(
-    fusions: list[str] | None, kernel: str | None, cases: list[str] | None, quant: str | None
+    fusions: list[str] | None,
+    kernel: str | None,
+    cases: list[str] | None,
+    quant: str | None,
+    tp: int | None,
 ) -> dict[str, str]:
     """Each fusion as it was typed, with its name. By default, those that have such cases."""
     from fusedlib.fusions import FUSIONS, find_fusion
@@ -141,18 +149,20 @@ def _chosen(
     if kernel is not None and len(fusions or []) != 1:
         raise InputError(f"--kernel: name the one fusion that it computes, of {', '.join(FUSIONS)}")
     interpret_without_gpu()  # a user's module may import triton
-    names, unfit = {}, []
+    names, unfit = {}, {}
     for spec in fusions or FUSIONS:
         found = None if spec in MODEL_STUDIES else find_fusion(spec)
         try:
             if found:
-                found.select(cases or (), quant, variants=True)
+                found.select(cases or (), quant, variants=True, tensor_parallel=tp)
             names[spec] = found.name if found else spec
         except InputError as error:
-            unfit.append(f"{spec}: {error}")
+            unfit[spec] = str(error)
+    reasons = [f"{spec}: {why}" for spec, why in unfit.items()]
     if unfit and (fusions or not names):
-        raise InputError("\n".join(unfit))
-    for reason in unfit:
+        shared = len(unfit) > 1 and len(set(unfit.values())) == 1
+        raise InputError(unfit.popitem()[1] if shared else "\n".join(reasons))
+    for reason in reasons:
         typer.echo(f"skipped {reason}", err=True)
     return names
 

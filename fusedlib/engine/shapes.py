@@ -1,28 +1,22 @@
 """Real models' shapes, and the cuts that make a large one fit a single card."""
 
 import copy
-import json
 from typing import Any
 
 from transformers import AutoConfig
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.files import read_text
-from fusedlib.paths import DATA
+from fusedlib.fusions.architecture import heads_per_rank, per_rank
+from fusedlib.fusions.configs import model_names, read_config
 
-_FOLDER = DATA / "models"
-
-
-def model_names() -> list[str]:
-    """The models that can be seeded by name, with no download."""
-    return sorted(path.stem for path in _FOLDER.glob("*.json"))
+__all__ = ["cut", "model_config", "model_names"]
 
 
 def model_config(name: str) -> Any:
     """The transformers config of one of `model_names()`."""
     if name not in model_names():
         raise InputError(f"model: no shapes for {name!r}; choose from {', '.join(model_names())}")
-    return AutoConfig.for_model(**json.loads(read_text(_FOLDER / f"{name}.json")))
+    return AutoConfig.for_model(**read_config(name))
 
 
 def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, list[str]]:
@@ -43,13 +37,11 @@ def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, lis
 def _shard(config: Any, ranks: int) -> None:
     if not getattr(config, "head_dim", None):
         config.head_dim = config.hidden_size // config.num_attention_heads
-    # With fewer key heads than ranks, each rank holds a copy of one.
-    config.num_key_value_heads = max(config.num_key_value_heads, ranks)
+    config.num_attention_heads, config.num_key_value_heads = heads_per_rank(
+        config.num_attention_heads, config.num_key_value_heads, ranks
+    )
     config.vocab_size = -(-config.vocab_size // ranks)
     config.pad_token_id = None
-    heads = ("num_attention_heads", "num_key_value_heads")
-    for field in (*heads, "intermediate_size", "moe_intermediate_size"):
+    for field in ("intermediate_size", "moe_intermediate_size"):
         if size := getattr(config, field, None):
-            if size % ranks:
-                raise InputError(f"tensor_parallel {ranks} does not divide {field}, {size}")
-            setattr(config, field, size // ranks)
+            setattr(config, field, per_rank(field, size, ranks))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
 from fusedlib.reference.linear import BLOCK
 
@@ -85,6 +86,30 @@ def _case(
     return Case(model, sizes | params, label + ", blocks" * blocks)
 
 
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    """Attention's first and last GEMM, and the dense MLP's two. Experts use a grouped GEMM."""
+    heads, hidden = model.heads, model.hidden
+    if latents := model.latents:
+        query = heads.query * (latents.unrotated + latents.rotary)
+        query = model.size("q_lora_rank", default=query)
+        gemms = [("latents", query + latents.key_value + latents.rotary, hidden, False)]
+        attended = heads.query * model.size("v_head_dim")
+    else:
+        queries = heads.query * (1 + model.gated_attention)
+        gemms = [("qkv", (queries + 2 * heads.key) * heads.width, hidden, False)]
+        attended = heads.query * heads.width
+    gemms.append(("output", hidden, attended, False))
+    if inner := model.mlp_widths.get(""):
+        gemms += [("gate and up", inner, hidden, True)] * model.swiglu
+        gemms.append(("down", hidden, inner, False))
+    cases = (
+        _case("", label, outputs, depth, blocks, gated=gated)
+        for blocks in (False, True)
+        for label, outputs, depth, gated in gemms
+    )
+    return {case.label: dict(case.params) for case in cases}
+
+
 FUSION = Fusion(
     name="fp8_linear",
     title="FP8 linear",
@@ -104,6 +129,7 @@ FUSION = Fusion(
         _case("Small", "fnuz", 128, 256, fp8_dtype=torch.float8_e4m3fnuz),
     ],
     large=True,
+    cases_for=cases_for,
     activations=["values"],
     weights=["bias"],
     odd_sizes={"outputs": 77, "depth": 333},

@@ -1,20 +1,27 @@
 """A fusion as data. Checks, benchmarks, notebooks and the command line all work from this value."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError
+from fusedlib.fusions import configs
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.judges import Finding
+from fusedlib.ops.arguments import count
 
 Inputs = dict[str, Any]
 """An op's arguments by name."""
 
 Adapter = Callable[..., Callable[[], Any]]
 """Takes an op's arguments, does all set-up, and returns a call that only launches kernels."""
+
+_OR_A_CONFIG = "for other shapes, give a Hugging Face name (org/model), a folder or a config.json"
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class Fusion:
     """The inputs that a model may keep in a wider dtype than its activations."""
     variants: Sequence[Case] = ()
     """Further options and sizes, which are only checked."""
+    cases_for: Callable[[Architecture], Mapping[str, Mapping[str, Any]]] | None = None
+    """The params of any model's cases, by label."""
     odd_sizes: Mapping[str, Any] = field(default_factory=dict)
     """Params that replace a case's own to give sizes that no vector width divides."""
     in_place: Callable[..., Any] | None = None
@@ -86,19 +95,25 @@ class Fusion:
         return self.least_bytes(**self.inputs(case, tokens, dtype, "meta"))
 
     def select(
-        self, names: Iterable[str | Case] = (), quant: str | None = None, variants: bool = False
+        self,
+        names: Iterable[str | Path | Case] = (),
+        quant: str | None = None,
+        variants: bool = False,
+        tensor_parallel: int | None = None,
     ) -> list[Case]:
-        """The cases of these names or models, in any letter case; by default all of them."""
+        """The cases of these names or models, in any letter case; by default all of them.
+
+        A model that has no case here is read from its config, as is any with `tensor_parallel`.
+        """
         known = [*self.cases, *self.variants]
+        ranks = 1 if tensor_parallel is None else count("tensor_parallel", tensor_parallel, 1)
         chosen: list[Case] = []
-        for name in [names] if isinstance(names, str | Case) else names:
+        for name in [names] if isinstance(names, str | Path | Case) else names:
             if isinstance(name, Case):
-                chosen.append(name)
-                continue
-            found = [c for c in known if str(name).lower() in (c.name.lower(), c.model.lower())]
-            if not found:
-                choices = ", ".join(case.name for case in known)
-                raise InputError(f"case {name!r} is not one of {self.name}'s: {choices}")
+                found = [name]
+            else:
+                found = _named(str(name), known) if ranks == 1 else []
+                found = found or self._from_config(str(name), ranks)
             chosen += [case for case in found if case not in chosen]
         if quant is None:
             return chosen or (known if variants else list(self.cases))
@@ -107,6 +122,39 @@ class Fusion:
                 return matching
         choices = ", ".join(sorted({case.quant for case in pool if case.quant})) or "none"
         raise InputError(f"quant {quant!r} is in none of the chosen cases, which have: {choices}")
+
+    def _from_config(self, name: str, ranks: int) -> list[Case]:
+        """The cases of "SOURCE[ TP n][ label]", which is also how they are named."""
+        words = name.split(" ")
+        starts = (" ".join(words[:end]) for end in range(len(words), 1, -1))
+        source = next(filter(configs.is_local, starts), words[0])  # a path may hold spaces
+        if not configs.names_a_config(source):
+            known = [*self.cases, *self.variants]
+            if _named(name, known):
+                raise InputError(f"tensor_parallel: {name!r} has fixed shapes; {_OR_A_CONFIG}")
+            raise InputError(f"{self._unknown(name, known)}; {_OR_A_CONFIG}")
+        if self.cases_for is None:
+            raise InputError(f"case {name!r}: {self.name} has no cases_for to read a config with")
+        label = name.removeprefix(source).strip()
+        if stated := re.match(r"TP ([1-9]\d*)\b ?", label, re.IGNORECASE):
+            if ranks not in (1, int(stated[1])):
+                raise InputError(f"tensor_parallel is {ranks}, but the case is {name!r}")
+            ranks, label = int(stated[1]), label[stated.end() :]
+        model = source + f" TP {ranks}" * (ranks > 1)
+        made = self.cases_for(Architecture(source, ranks))
+        if not made:
+            raise InputError(f"{source}: its config gives {self.name} no case")
+        cases = [Case(model, params, words) for words, params in made.items()]
+        if not (found := _named(f"{model} {label}".strip(), cases)):
+            raise InputError(self._unknown(name, cases))
+        return found
+
+    def _unknown(self, name: str, cases: Iterable[Case]) -> str:
+        return f"case {name!r} is not one of {self.name}'s: {', '.join(c.name for c in cases)}"
+
+
+def _named(name: str, cases: Iterable[Case]) -> list[Case]:
+    return [case for case in cases if name.lower() in (case.name.lower(), case.model.lower())]
 
 
 def nbytes(*tensors: Tensor | None) -> int:
@@ -120,6 +168,15 @@ def norm_weight(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def quant_case(model: str, width: int, quant: str, note: str = "", **params: Any) -> Case:
     return Case(model, {"width": width, "quant": quant, **params}, f"{quant} {note}".strip())
+
+
+def fp8_formats(label: str = "", **params: Any) -> dict[str, dict[str, Any]]:
+    """A quantising op's params for each FP8 format that servers use, by label."""
+    layouts = {"fp8_per_token": {}, "fp8_static": {}, "fp8_per_group": {"scale_layout": "column"}}
+    return {
+        f"{quant} {label}".strip(): {**params, "quant": quant, **layout}
+        for quant, layout in layouts.items()
+    }
 
 
 def quant_scales(quant: str, bound: float | None, device: torch.device) -> Inputs:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
 from fusedlib.fusions.judges import Finding
 from fusedlib.reference.routing import expert_scores, group_scores
@@ -123,6 +124,14 @@ def _case(
 
 _V3: dict[str, Any] = {"num_groups": 8, "topk_groups": 4, "scale": 2.5}
 
+
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    params = model.routing
+    if params.pop("biased"):
+        params["bias_mean"] = 0.0
+    return {"": params}
+
+
 FUSION = Fusion(
     name="grouped_topk",
     title="Grouped top-k routing",
@@ -179,6 +188,7 @@ FUSION = Fusion(
             topk_groups=5,
         ),
     ],
+    cases_for=cases_for,
     activations=["logits"],
     odd_sizes={"experts": 105, "num_groups": 5, "topk_groups": 3, "top_k": 7},
     least_bytes=least_bytes,

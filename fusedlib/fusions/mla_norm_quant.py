@@ -8,6 +8,7 @@ import torch
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
 
 
@@ -18,15 +19,16 @@ def make_inputs(
     *,
     q_width: int = 1536,
     kv_width: int = 512,
+    rotary_dim: int = 64,
     kv_eps: float = 1e-6,
     **options: Any,
 ) -> Inputs:
     if options["quant"] == "mxfp4":
         q_width += -q_width % 32
-    projection = torch.randn(tokens, q_width + kv_width + 64, dtype=dtype, device=device)
+    projection = torch.randn(tokens, q_width + kv_width + rotary_dim, dtype=dtype, device=device)
     return {
         "q": projection[:, :q_width],
-        "kv": projection[:, q_width:-64],
+        "kv": projection[:, q_width:-rotary_dim],
         "q_weight": norm_weight(q_width, dtype, device),
         "kv_weight": norm_weight(kv_width, dtype, device),
         "eps": 1e-6,
@@ -52,6 +54,16 @@ def _case(quant: str, note: str = "", **params: Any) -> Case:
     return Case("DeepSeek-R1", {"quant": quant, **params}, f"{quant} {note}".strip())
 
 
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    if not (latents := model.latents):
+        raise model.lacks("MLA", "its config has no kv_lora_rank")
+    if not model.get("q_lora_rank"):
+        raise model.lacks("query latent", "its config has no q_lora_rank")
+    widths = {"q_width": model.size("q_lora_rank"), "kv_width": latents.key_value}
+    widths["rotary_dim"] = latents.rotary
+    return {case.label: widths | dict(case.params) for case in FUSION.cases}
+
+
 FUSION = Fusion(
     name="mla_norm_quant",
     title="MLA norm + quant",
@@ -63,6 +75,7 @@ FUSION = Fusion(
         _case("mxfp4", "shuffled", scale_layout="shuffled"),
         _case("fp8_per_token", "two epsilons", kv_eps=1e-4, keep_normed=True),
     ],
+    cases_for=cases_for,
     activations=["q", "kv"],
     weights=["q_weight", "kv_weight"],
     odd_sizes={"q_width": 769, "kv_width": 99},

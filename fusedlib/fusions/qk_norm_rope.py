@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
 from fusedlib.fusions.rope import angle_bytes, angles, judge_heads
 
@@ -57,6 +58,13 @@ def _case(model: str, q_heads: int, kv_heads: int, label: str = "", **params: An
     return Case(model, {"q_heads": q_heads, "kv_heads": kv_heads, **params}, label)
 
 
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    if not model.qk_norm:
+        raise model.lacks("QK-norm", "no RMSNorm of each query and key head comes before its RoPE")
+    heads = {"q_heads": model.heads.query, "kv_heads": model.heads.key}
+    return {"": heads | model.rotary | {"eps": model.eps}}
+
+
 FUSION = Fusion(
     name="qk_norm_rope",
     title="QK-norm + RoPE",
@@ -75,6 +83,7 @@ FUSION = Fusion(
         _case("Heads of 192", 4, 2, "partial gptj", head_dim=192, rotary_dim=48, style="gptj"),
         _case("Heads of 256", 4, 1, "partial", head_dim=256, rotary_dim=64),
     ],
+    cases_for=cases_for,
     activations=["qkv"],
     weights=["q_weight", "k_weight"],
     odd_sizes={"q_heads": 7, "kv_heads": 3, "head_dim": 82, "rotary_dim": 38},

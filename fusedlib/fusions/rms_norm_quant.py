@@ -10,7 +10,16 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
-from fusedlib.fusions.fusion import Fusion, Inputs, nbytes, norm_weight, quant_case, quant_scales
+from fusedlib.fusions.architecture import Architecture
+from fusedlib.fusions.fusion import (
+    Fusion,
+    Inputs,
+    fp8_formats,
+    nbytes,
+    norm_weight,
+    quant_case,
+    quant_scales,
+)
 from fusedlib.paths import DATA
 
 
@@ -57,6 +66,10 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     return judges.quantized(result, want, inputs)
 
 
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    return fp8_formats(width=model.hidden, eps=model.eps)
+
+
 FUSION = Fusion(
     name="rms_norm_quant",
     title="RMSNorm + quant",
@@ -93,6 +106,7 @@ FUSION = Fusion(
         ),
         quant_case("DeepSeek-V2-Lite", 2048, "mxfp4", "shuffled", scale_layout="shuffled"),
     ],
+    cases_for=cases_for,
     activations=["x", "residual"],
     weights=["weight"],
     odd_sizes={"width": 769},

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
 from fusedlib.reference.rope_table import rope_table
 
@@ -59,17 +60,18 @@ def make_inputs(
     rotary_dim: int = 128,
     style: str = "neox",
     scaling: dict | None = None,
-    mla: bool = False,
+    mla: tuple[int, int] | None = None,
     offsets: bool = False,
 ) -> Inputs:
+    """`mla` counts the channels before the rotary ones, in a query head and in the key latent."""
     inputs: Inputs = {**angles(tokens, device, rotary_dim, base, scaling), "style": style}
     if offsets:
         inputs["offsets"] = (inputs["positions"] // 3).int()
         inputs["positions"] = inputs["positions"] - inputs["offsets"]
-    if mla:  # only the last channels of each query head, and of the key latent, turn
-        q = torch.randn(tokens, q_heads, 128 + head_dim, dtype=dtype, device=device)
-        latent = torch.randn(tokens, 1, 512 + head_dim, dtype=dtype, device=device)
-        return inputs | {"q": q[..., 128:], "k": latent[..., 512:]}
+    if mla:
+        q = torch.randn(tokens, q_heads, mla[0] + head_dim, dtype=dtype, device=device)
+        latent = torch.randn(tokens, 1, mla[1] + head_dim, dtype=dtype, device=device)
+        return inputs | {"q": q[..., -head_dim:], "k": latent[..., -head_dim:]}
     qkv = torch.randn(tokens, q_heads + 2 * k_heads, head_dim, dtype=dtype, device=device)
     k = qkv[:, q_heads : q_heads + k_heads] if k_heads else None
     return inputs | {"q": qkv[:, :q_heads], "k": k}
@@ -96,7 +98,15 @@ def _case(
 _YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 8192}
 _DEEPSEEK = _YARN | {"factor": 40.0, "original_max_position_embeddings": 4096}
 _DEEPSEEK |= {"mscale": 0.707, "mscale_all_dim": 0.707}
-_MLA: dict[str, Any] = {"head_dim": 64, "rotary_dim": 64, "style": "gptj", "mla": True}
+_MLA: dict[str, Any] = {"head_dim": 64, "rotary_dim": 64, "style": "gptj", "mla": (128, 512)}
+
+
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    params = model.rotary | {"q_heads": model.heads.query, "k_heads": model.heads.key}
+    if latents := model.latents:
+        params |= {"k_heads": 1, "mla": (latents.unrotated, latents.key_value)}
+    return {"": params | {"base": model.number("rope_theta", "rotary_emb_base", default=1e4)}}
+
 
 FUSION = Fusion(
     name="rope",
@@ -120,6 +130,7 @@ FUSION = Fusion(
         ),
         _case("GPT-J-6B", 16, 0, 1e4, "partial, no key", head_dim=256, rotary_dim=64, style="gptj"),
     ],
+    cases_for=cases_for,
     activations=["q", "k"],
     odd_sizes={"q_heads": 7, "head_dim": 82, "rotary_dim": 38},
     least_bytes=least_bytes,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
 from fusedlib.fusions.rope import angle_bytes, angles, judge_heads
 from fusedlib.reference.cache import write_cache
@@ -28,18 +29,22 @@ def make_inputs(
     style: str = "neox",
     norm: bool = False,
     layout: str = "paged",
+    mla: tuple[int, int] = (128, 512),
     block_size: int = 16,
     fp8: torch.dtype | None = None,
     scales: int = 1,
     padding: bool = False,
 ) -> Inputs:
-    """`layout` is "paged", "head_major", "slots" or "latent"; `scales` counts each cache's."""
+    """`layout` is "paged", "head_major", "slots" or "latent"; `scales` counts each cache's.
+
+    `mla` counts the channels before the rotary ones, in a query head and in the latent.
+    """
     inputs = angles(tokens, device, rotary_dim, 1e6) | {"style": style}
     random = partial(torch.randn, dtype=dtype, device=device)
     blocks = tokens // block_size + 2
     if layout == "latent":  # MLA: the last channels of each query head and of the latent turn
-        widths = [8 * head_dim, head_dim]
-        q = random(tokens, q_heads, 3 * head_dim)[..., -head_dim:]
+        widths = [mla[1], head_dim]
+        q = random(tokens, q_heads, mla[0] + head_dim)[..., -head_dim:]
         v, k = random(tokens, 1, sum(widths)).split(widths, -1)
         values, keys = random(blocks, block_size, 1, sum(widths)).to(fp8 or dtype).split(widths, -1)
     else:
@@ -95,6 +100,15 @@ def _case(model: str, q_heads: int, kv_heads: int, label: str = "", **params: An
 _SMALL: dict[str, Any] = {"head_dim": 64, "rotary_dim": 64}
 _MLA: dict[str, Any] = _SMALL | {"style": "gptj", "layout": "latent"}
 
+
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    params = {"q_heads": model.heads.query, "kv_heads": model.heads.key} | model.rotary
+    if latents := model.latents:
+        mla = latents.unrotated, latents.key_value
+        return {"latent": params | {"kv_heads": 1, "layout": "latent", "mla": mla}}
+    return {"QK-norm": params | {"norm": True}} if model.qk_norm else {"": params}
+
+
 FUSION = Fusion(
     name="rope_cache",
     title="RoPE + KV-cache write",
@@ -119,6 +133,7 @@ FUSION = Fusion(
         ),
         _case("DeepSeek-V2-Lite", 16, 1, "latent", padding=True, **_MLA),
     ],
+    cases_for=cases_for,
     activations=["q", "k", "v"],
     weights=["q_weight", "k_weight"],
     odd_sizes={"q_heads": 7, "head_dim": 82, "rotary_dim": 38},

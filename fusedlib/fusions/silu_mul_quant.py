@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fusedlib import ops, peers, reference
 from fusedlib.fusions import judges
-from fusedlib.fusions.fusion import Fusion, Inputs, nbytes, quant_case, quant_scales
+from fusedlib.fusions.architecture import Architecture
+from fusedlib.fusions.fusion import Fusion, Inputs, fp8_formats, nbytes, quant_case, quant_scales
 
 
 def make_inputs(
@@ -39,6 +40,13 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     return judges.quantized(result, want, inputs)
 
 
+def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+    if not model.swiglu or not model.mlp_widths:
+        raise model.lacks("SwiGLU", "its config has no intermediate_size with a hidden_act of silu")
+    formats = (fp8_formats(kind, width=width) for kind, width in model.mlp_widths.items())
+    return {label: params for cases in formats for label, params in cases.items()}
+
+
 FUSION = Fusion(
     name="silu_mul_quant",
     title="SiLU-mul + quant",
@@ -59,6 +67,7 @@ FUSION = Fusion(
             "DeepSeek-V2-Lite", 1408, "fp8_per_token", "fnuz", fp8_dtype=torch.float8_e4m3fnuz
         ),
     ],
+    cases_for=cases_for,
     activations=["x"],
     odd_sizes={"width": 769},
     tokens=(1, 16, 64, 1024, 8192),

@@ -16,21 +16,21 @@ _INTERPRETED = (
 )
 
 
-def run_blocks(run: Run) -> list[Block]:
-    blocks = _checks(run) if run.checks else []
+def run_blocks(run: Run, live: bool) -> list[Block]:
+    summary = Summary([], run) if live else Summary([run])
+    blocks = _checks(run, summary.live) if run.checks else []
     if run.skipped or replace(run, checks=[]).measured:
-        summary = Summary([], run)
         shown = [Heading("Correctness"), *correctness(summary)]
         blocks += [b for b in summary_document(summary, True).blocks[1:] if b not in shown]
         parts = (models.steps, models.serving, models.accuracy)
-        details = [b for study in summary.models for part in parts for b in part(study, run)]
+        details = [b for s in summary.models for part in parts for b in part(s, summary.live)]
         blocks += [Heading("Each model in detail"), *details] if details else []
     return blocks
 
 
-def _checks(run: Run) -> list[Block]:
+def _checks(run: Run, live: Run | None) -> list[Block]:
     failed = [check for check in run.checks if check.status == "failed"]
-    blocks: list[Block] = [Paragraph(checks.sentence(run, run), "bad" if failed else "good")]
+    blocks: list[Block] = [Paragraph(checks.sentence(run, live), "bad" if failed else "good")]
     if explained := [check for check in failed if "\n" in check.detail]:
         blocks += [block for check in explained for block in _explained(check)]
         blocks += [Caption(_OTHERS)] * (len(failed) > len(explained))

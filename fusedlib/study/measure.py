@@ -13,7 +13,7 @@ from fusedlib.fusions import FUSIONS, Fusion, find_fusion
 from fusedlib.kernels import interpret_without_gpu
 from fusedlib.ops.arguments import check_choice
 from fusedlib.study.check import Kernel
-from fusedlib.study.parts import DEFAULT_PARTS, KERNEL_PARTS, PARTS, Study
+from fusedlib.study.parts import DEFAULT_PARTS, KERNEL_PARTS, PARTS, TIMED_PARTS, Study
 from fusedlib.study.yours import YourStudy
 
 __all__ = ["KERNEL_PARTS", "measure"]
@@ -45,6 +45,9 @@ def measure(
     if found is None and kernel is not None:
         raise InputError(f'kernel: name the one fusion that it computes, not "{fusion}"')
     options = {name: value for name, value in options.items() if value is not None}
+    sharded = options.get("cases") or set(parts) & set(TIMED_PARTS)
+    if options.get("tensor_parallel", 1) != 1 and not sharded:
+        raise InputError("tensor_parallel: name the model whose shapes it divides")
     label = repr(fusion) if isinstance(fusion, str) else "FUSION"
     command = command or _as_typed(label, kernel, {"parts": parts, **options})
 

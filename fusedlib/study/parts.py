@@ -33,7 +33,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 MAX_TOKENS = 2**20
 
 _CHECK_TOKENS = {"cpu": (3,), "cuda": (5, 48, 700, 6000)}
-_TIMED = ("step", "serving", "overhead")
+TIMED_PARTS = ("step", "serving", "overhead")
 _LISTS = {
     Step: "steps",
     Logits: "logits",
@@ -46,7 +46,12 @@ _LISTS = {
 @dataclass(frozen=True)
 class Options:
     cases: Sequence[str | Case] = ()
-    """By default every case is timed, and checks also take the fusion's variants."""
+    """Names of cases or models, or configs: a Hugging Face name, a folder or a config.json.
+
+    By default every case is timed, and checks also take the fusion's variants.
+    """
+    tensor_parallel: int | None = None
+    """Use one of this many ranks' shapes, for the named cases and for a seeded speed model."""
     quant: str | None = None
     """Only the cases with this quantisation."""
     tokens: Sequence[int] = ()
@@ -65,6 +70,8 @@ class Options:
         check_choice("dtype", self.dtype, tuple(DTYPES))
         check_choice("backend", self.backend, (None, "auto", *BACKENDS))
         count("jobs", self.jobs, 1)
+        if self.tensor_parallel is not None:
+            count("tensor_parallel", self.tensor_parallel, 1)
         if count("seed", self.seed, 0) >= 2**32:
             raise InputError(f"seed must be below 2**32; got {self.seed}")
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= 86400:
@@ -96,7 +103,9 @@ class Study:
         self.options = Options(**{name: given[name] for name in given.keys() & own})
         self.dtype = DTYPES[self.options.dtype]
         if fusion:
-            fusion.select(self.options.cases, self.options.quant, variants=True)
+            named, ranks = self.options.cases, self.options.tensor_parallel
+            found = fusion.select(named, self.options.quant, True, ranks)
+            self.options = replace(self.options, cases=found if named else ())
         self._model_options = {name: given[name] for name in given.keys() - own}
         name = fusion.name if fusion else name
         self.run = Run(name, environment(command, self.options.seed), {})
@@ -120,6 +129,7 @@ class Study:
         chosen: dict[str, Any] = {"dtype": self.dtype, "backend": options.backend}
         for name in ("speed_model", "accuracy_model", "workload"):
             chosen[name] = getattr(self._fusion, name, None)
+        chosen["tensor_parallel"] = options.tensor_parallel
         chosen["accuracy_model"] = options.model or chosen["accuracy_model"]
         if options.quant in ("fp8_per_token", "fp8_per_group"):
             chosen["quant"] = options.quant
@@ -140,7 +150,7 @@ class Study:
         else:
             if self._fusion and not self._fusion.speed_model:
                 raise Unavailable(f"the engine has no place for {self._fusion.name} in a model")
-            if part in _TIMED:
+            if part in TIMED_PARTS:
                 self._require_gpu()
             for record in self._records(part):
                 getattr(self.run, _LISTS[type(record)]).append(record)
@@ -188,10 +198,10 @@ class Study:
             return copy_bandwidth(ROUNDS)
 
     def _records(self, part: str) -> Iterator["Record"]:
-        if part in _TIMED:
+        if part in TIMED_PARTS:
             with gpu_turn(timed=False):
                 self.model.warm_up(part)
-        with gpu_turn(timed=part in _TIMED):
+        with gpu_turn(timed=part in TIMED_PARTS):
             yield from self.model.run(part)
 
     def _require_gpu(self) -> None:

@@ -50,6 +50,8 @@ FUSION = Fusion(
     reference=reference,
     make_inputs=make_inputs,
     cases=[Case("Llama-3-8B", {"width": 14336}), Case("Qwen3-235B expert", {"width": 1536})],
+    # Any other model's cases, for --case org/model --tp 4
+    cases_for=lambda model: {kind: {"width": width} for kind, width in model.mlp_widths.items()},
     activations=["gate", "up"],  # the awkward inputs change these
     odd_sizes={"width": 769},  # also what a failure may shrink
     least_bytes=least_bytes,

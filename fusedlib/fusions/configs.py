@@ -1,0 +1,65 @@
+"""Reading a Hugging Face config: one that fusedlib carries, a file, a folder or a hub name."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.files import read_text
+from fusedlib.paths import DATA
+
+_FOLDER = DATA / "models"
+
+
+def model_names() -> list[str]:
+    """The models whose configs need no download."""
+    return sorted(path.stem for path in _FOLDER.glob("*.json"))
+
+
+def names_a_config(source: str) -> bool:
+    """Whether to look for a config. A bare word that is no file is taken for a misspelling."""
+    return _carried(source) is not None or is_local(source) or "/" in source
+
+
+def is_local(source: str) -> bool:
+    return source.endswith(".json") or os.path.lexists(_home(source))
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """The fields of its config.json, as they are written."""
+    file = _carried(source) or _find(source)
+    try:
+        fields = json.loads(read_text(file))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{file}: not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{file}: a config is a JSON object, not a {type(fields).__name__}")
+    return fields
+
+
+def _carried(source: str) -> Path | None:
+    found = (name for name in model_names() if name.lower() == source.lower())
+    return next((_FOLDER / f"{name}.json" for name in found), None)
+
+
+def _find(source: str) -> Path:
+    if is_local(source):
+        path = _home(source)
+        return path / "config.json" if path.is_dir() else path
+
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, "config.json"))
+    except errors.HFValidationError:
+        raise InputError(f"{source}: no such file or folder") from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        cause = " ".join(str(error).split())
+        raise Unavailable(
+            f"{source} is no file or folder, and its config.json cannot be downloaded: {cause}"
+        ) from None
+
+
+def _home(source: str) -> Path:
+    return Path(source).expanduser() if source.startswith("~/") else Path(source)
