@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
 
 if "IPython" in sys.modules:
-    import_module("fusedlib.display").register()
+    import_module("fusedlib.report.display").register()
 
 _HOMES = {
     "rms_norm_quant": "ops",
