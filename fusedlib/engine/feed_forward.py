@@ -32,7 +32,7 @@ class Experts:
         narrow = config.model_type in ("qwen3_moe", "granitemoe")
         gate = getattr(router, "wg", router).weight
         self.gate = weights.tensor(gate, None if narrow else torch.float32)
-        self.routing = _routing(router, weights)
+        self.routing = routing_options(router, weights)
         self.gate_up = weights.tensor(module.experts.gate_up_proj).transpose(1, 2)
         self.down = weights.tensor(module.experts.down_proj).transpose(1, 2)
         self.ids = torch.arange(len(gate), dtype=torch.int32, device=self.gate.device)
@@ -50,7 +50,7 @@ class Experts:
         return unfused.mix_experts(outputs, places.view_as(ids), weights, *shared)
 
 
-def _routing(router: Any, weights: Weights) -> dict[str, Any]:
+def routing_options(router: Any, weights: Weights) -> dict[str, Any]:
     """The keywords of grouped_topk that do what this transformers router does."""
     options = {
         "top_k": router.top_k,

@@ -19,6 +19,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER
 from fusedlib.ops.linear import KERNEL_TOKENS
 from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.quant import default_fp8
 
 Ops = Mapping[str, Callable[..., Any]]
 """Fusion names, each with a callable that has that op's signature."""
@@ -108,7 +109,7 @@ class Switches:
     def add_norm_quant(
         self, x: Tensor, residual: Tensor, norm: Norm, format: Format, keep_normed: bool
     ) -> Quantized:
-        options = {"eps": norm.eps, "keep_normed": keep_normed, **_keywords(format)}
+        options = {"eps": norm.eps, "keep_normed": keep_normed, **_keywords(format, x)}
         if "rms_norm_quant" in self.ops:
             return self._fused("rms_norm_quant", x, norm.weight, residual=residual, **options)
         return self._plain.add_norm_quant(x, residual, weight=norm.weight, **options)
@@ -140,7 +141,7 @@ class Switches:
     @_site("silu_mul_quant", "fp8_linear")  # the linear's epilogue takes SiLU-mul from here
     def _quantize(self, x: Tensor, format: Format, gated: bool) -> Quantized:
         if "silu_mul_quant" in self.ops:
-            return self._fused("silu_mul_quant", x.flatten(1), gated=gated, **_keywords(format))
+            return self._fused("silu_mul_quant", x.flatten(1), gated=gated, **_keywords(format, x))
         return (self._plain.silu_mul if gated else self._plain.quant)(x, format=format)
 
     @_site("rope_cache")
@@ -199,7 +200,7 @@ class Switches:
     def norm_latents(
         self, q: Tensor, kv: Tensor, q_norm: Norm, kv_norm: Norm, format: Format
     ) -> tuple[Quantized, Tensor]:
-        options = {"eps": q_norm.eps, "kv_eps": kv_norm.eps, **_keywords(format)}
+        options = {"eps": q_norm.eps, "kv_eps": kv_norm.eps, **_keywords(format, q)}
         if "mla_norm_quant" in self.ops:
             return self._fused("mla_norm_quant", q, kv, q_norm.weight, kv_norm.weight, **options)
         weights = {"q_weight": q_norm.weight, "kv_weight": kv_norm.weight}
@@ -228,6 +229,7 @@ def _is_reference(op: Callable[..., Any]) -> bool:
     return any(op is getattr(reference, name) for name in names)
 
 
-def _keywords(format: Format) -> dict[str, Any]:
+def _keywords(format: Format, x: Tensor) -> dict[str, Any]:
     grouped = {"group_size": format.group_size, "scale_layout": format.scale_layout}
-    return {"quant": format.quant, **(grouped if format.group else {})}
+    unusual = {} if format.fp8_dtype == default_fp8(x) else {"fp8_dtype": format.fp8_dtype}
+    return {"quant": format.quant, **(grouped if format.group else {}), **unusual}

@@ -1,10 +1,10 @@
 """Moves a transformers model's weights to the device, or seeds them there."""
 
-import os
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -102,6 +102,6 @@ class Weights:
 def available_bytes(device: torch.device) -> int:
     """A GPU's free memory, or the host's whole memory."""
     if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return psutil.virtual_memory().total
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]

@@ -1,6 +1,6 @@
 """What a run file holds about a whole model with a fusion off and on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fusedlib.evidence.kernel_records import check_samples
@@ -10,10 +10,17 @@ FIRST_FIVE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_nor
 DECODE_LAYER = "decode_layer"
 CHAIN = ("rms_norm_quant", "rope_cache", "silu_mul_quant", "fp8_linear")
 """The fusions that the study DECODE_LAYER switches on, in the order of its waterfall."""
+FLASH_ARMS = ("off, flash", "on, flash")
+"""Further arms of its steps, with PyTorch's FlashAttention in place of the chained attention."""
 MODEL_STUDIES = ("all", DECODE_LAYER)
 
 MAX_KL = 1000.0
 """Also stands for NaN and infinite logits, which a run file cannot hold."""
+
+
+def is_chain(fusions: Iterable[str]) -> bool:
+    """Whether a model with these on is timed as a chain, against the best mix of peers."""
+    return not set(fusions) <= set(FIRST_FIVE)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import Plan, bucket, launch, schedule
+from fusedlib.kernels.launch import Plan, aligned, bucket, launch, schedule
 from fusedlib.kernels.silu_mul_quant import silu_mul
 from fusedlib.kernels.target import block, narrow, prefetch, release, target, wait
+from fusedlib.reference.formats import round_up
 
 SCALE_BLOCK = tl.constexpr(128)
 
@@ -26,6 +27,8 @@ class LinearPlan(Plan):
     fnuz: bool
     tile_tokens: int
     tile_rows: int
+    share: int
+    """Columns of the result per program. A narrow layer half fills its tiles, to use more SMs."""
     tile_depth: int
     stages: int
     lead: int
@@ -64,7 +67,7 @@ def fp8_linear_kernel(
     tokens: tl.int32,
     P: tl.constexpr,
 ) -> None:
-    """One program per P.tile_rows rows of the weight, for all tokens. Every weight is read once.
+    """One program per P.share columns of the result, for all tokens. Every weight is read once.
 
     The weight is the matrix unit's tall operand and the tokens its narrow one. No sum is split
     between programs, so results repeat bit for bit.
@@ -73,10 +76,11 @@ def fp8_linear_kernel(
         FP8: tl.constexpr = tl.pointer_type(tl.float8e4b8 if P.fnuz else tl.float8e4nv)
         values_ptr, weight_ptr = values_ptr.to(FP8), weight_ptr.to(FP8)
     COLUMNS: tl.constexpr = P.tile_rows // 2 if P.gated else P.tile_rows
-    first_output = tl.program_id(0) * COLUMNS
+    first_output = tl.program_id(0) * P.share
     lane, token = tl.arange(0, P.tile_rows), tl.arange(0, P.tile_tokens)
     rows = first_output + lane % COLUMNS + lane // COLUMNS * P.outputs  # gate's, then up's
-    real = first_output + lane % COLUMNS < P.outputs
+    own = tl.minimum(P.outputs - first_output, P.share)
+    real = lane % COLUMNS < own
     row_ptr = (weight_ptr + rows.to(tl.int64) * weight_stride)[:, None]
     token_ptr = (values_ptr + token.to(tl.int64) * values_stride)[None, :]
     # Unless it is gated, a tile lies within one block of the weight, and needs one scale a step.
@@ -119,7 +123,7 @@ def fp8_linear_kernel(
         gate, up = tl.split(tl.permute(tl.reshape(y, (2, COLUMNS, P.tile_tokens)), (1, 2, 0)))
         y = narrow(silu_mul(gate, up, P), y.dtype)
     column = tl.arange(0, COLUMNS)[:, None]
-    live = (first_output + column < P.outputs) & (token < tokens)[None, :]
+    live = (column < own) & (token < tokens)[None, :]
     tl.store(out_ptr + token[None, :] * P.outputs + first_output + column, y, live)
 
 
@@ -132,11 +136,16 @@ def plan(
     gated: bool,
     blockwise: bool,
     dtype: torch.dtype,
+    whole_vectors: bool,
 ) -> LinearPlan:
     """The launch rule: the deepest pipeline that leaves every program room on an SM."""
     gpu, tile_tokens, tile_rows = target(device), max(tokens, 16), 64
-    pipelined = dtype == gpu.fp8 and gpu.ptx
+    # Rows that do not start on 16 bytes are loaded bytewise, and a large tile of them would spill.
+    pipelined = dtype == gpu.fp8 and gpu.ptx and (whole_vectors or tokens <= 16)
     tile_depth = 256 if pipelined and not blockwise else 128
+    share = tile_rows // 2 if gated else tile_rows
+    if not blockwise:
+        share = min(share, max(round_up(triton.cdiv(outputs, gpu.processors), 8), 32))
     per_processor = triton.cdiv(outputs * (1 + gated), tile_rows * gpu.processors)
     room = gpu.shared_bytes // per_processor // ((tile_rows + tile_tokens) * tile_depth + 1024)
     return LinearPlan(
@@ -149,6 +158,7 @@ def plan(
         fnuz=dtype == torch.float8_e4m3fnuz,
         tile_tokens=tile_tokens,
         tile_rows=tile_rows,
+        share=share,
         tile_depth=tile_depth,
         stages=min(max(room, 768 // tile_depth), 8 if blockwise else 7) if pipelined else 2,
         lead=min(1024 if per_processor <= 2 else 256, depth),
@@ -168,11 +178,13 @@ def fp8_linear(
 ) -> Tensor:
     tokens, (rows, depth) = len(values), weight.shape
     outputs, blockwise = rows // (1 + gated), weight_scales.shape != (rows, 1)
-    p = plan(values.device, bucket(tokens), outputs, depth, gated, blockwise, weight.dtype)
+    vectors = aligned(values, weight) and not (values.stride(0) | weight.stride(0) | depth) % 16
+    sizes = (bucket(tokens), outputs, depth)
+    p = plan(values.device, *sizes, gated, blockwise, weight.dtype, vectors)
     out = values.new_empty(tokens, outputs, dtype=out_dtype)
     launch(
         fp8_linear_kernel,
-        triton.cdiv(rows, p.tile_rows) if tokens else 0,
+        triton.cdiv(outputs, p.share) if tokens else 0,
         (values, scales, weight, weight_scales, bias, out),
         (values.stride(0), weight.stride(0), *weight_scales.stride(), *scales.stride(), tokens),
         p,

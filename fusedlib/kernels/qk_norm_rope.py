@@ -14,9 +14,9 @@ from fusedlib.kernels.rotary_blocks import (
     my_heads,
     normalize,
     prefetch_angles,
-    rotary_plan,
     rotate,
     store_pairs,
+    whole_head_plan,
 )
 from fusedlib.kernels.target import choose, prefetch, wait
 
@@ -66,7 +66,7 @@ def qk_norm_rope_kernel(
         store_pairs(result, tl.where(is_v, a, new_a), tl.where(is_v, b, new_b), live, P)
 
 
-plan = cache(rotary_plan)
+plan = cache(whole_head_plan)
 
 
 def qk_norm_rope(

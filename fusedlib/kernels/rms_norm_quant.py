@@ -72,6 +72,11 @@ def plan(
     light = not residual and 256 < tokens <= 4096
     warps = 4 if light and tokens > 1024 and 2048 <= width <= 4096 else None
     row = row_plan(device, tokens, width, format, warps)
+    if row.per_token and row.ordered and width <= 2**13:
+        # Each part reads the whole row and weight, so a wide row is better in fewer parts.
+        size = 2048 if width > 5120 else row.block
+        tiles = triton.cdiv(width, size)
+        row = replace(row, block=size, tiles=tiles, parts=tiles, ordered=False)
     return NormPlan(**vars(replace(row, prefetch=row.prefetch or light)), gemma=gemma)
 
 

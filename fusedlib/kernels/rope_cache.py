@@ -18,9 +18,9 @@ from fusedlib.kernels.rotary_blocks import (
     my_heads,
     normalize,
     prefetch_angles,
-    rotary_plan,
     rotate,
     store_pairs,
+    whole_head_plan,
 )
 from fusedlib.kernels.target import block, choose, e4m3_bits, narrow, prefetch, wait
 from fusedlib.reference.formats import Format
@@ -118,7 +118,7 @@ def rope_cache_kernel(
 @cache
 def plan(block_size: int, dtype: torch.dtype, device: torch.device, *shape: Any) -> CachePlan:
     fp8 = Format("fp8_static", fp8_dtype=dtype if dtype.itemsize == 1 else torch.float8_e4m3fn)
-    rotary = vars(rotary_plan(device, *shape))
+    rotary = vars(whole_head_plan(device, *shape))
     return CachePlan(**rotary, **fp8_fields(device, fp8), block_size=block_size)
 
 

@@ -1,6 +1,7 @@
 """Rotating a tile of heads, held as the first and the second member of each channel pair."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -57,6 +58,17 @@ def rotary_plan(
         aligned=aligned,
         guess=work <= 2**17,
     )
+
+
+def whole_head_plan(device: torch.device, *shape: Any) -> RotaryPlan:
+    """The rule for kernels that visit a head's unrotated channels too.
+
+    If the halves are odd, Triton sees no adjacent channels and spreads a warp over the heads.
+    With two heads a program, its lanes still read neighbours.
+    """
+    p = rotary_plan(device, *shape)
+    scattered = p.neox and p.channels > 2 * p.half and (p.half | p.channels // 2) % 2
+    return replace(p, rows=2, warps=max(p.pairs // 64, 1)) if scattered else p
 
 
 @block

@@ -15,7 +15,7 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from fusedlib import ops
 from fusedlib.engine.decoder import FAMILIES
-from fusedlib.engine.feed_forward import _routing
+from fusedlib.engine.feed_forward import routing_options
 from fusedlib.engine.linear import BLOCK, EMULATED, FORMATS, Fp8Linear, Fp8Weight, fp8_gemm
 from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
@@ -147,7 +147,7 @@ class Swap:
             raise Left("the layer is dense")
         granite = hasattr(block, "router")
         router = block.router if granite else block.gate
-        options = _routing(router, Weights(torch.float32, None, torch.Generator()))
+        options = routing_options(router, Weights(torch.float32, None, torch.Generator()))
         wide = hasattr(router, "routed_scaling_factor")  # GLM and DeepSeek score in float32
 
         def forward(hidden: Tensor) -> tuple[Tensor, ...]:

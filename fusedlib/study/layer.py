@@ -11,7 +11,7 @@ import torch
 from fusedlib.engine import Engine, model_config, model_names
 from fusedlib.engine.linear import Fp8Linear
 from fusedlib.errors import InputError
-from fusedlib.evidence.model_records import Logits, Step
+from fusedlib.evidence.model_records import FLASH_ARMS, Logits, Step
 from fusedlib.ops.linear import KERNEL_TOKENS
 from fusedlib.study.logits import measure_against_float32
 from fusedlib.study.model import STEP_CONTEXT, ModelStudy, named_model
@@ -39,6 +39,8 @@ class LayerStudy(ModelStudy):
             f"+{name}": engine.arm(dict(ops[: index + 1]), best_peers=True)
             for index, (name, _) in enumerate(ops[:-1])
         }
+        with_flash = partial(engine.arm, best_peers=True, attention="flash")
+        stages |= dict(zip(FLASH_ARMS, (with_flash(), with_flash(dict(ops))), strict=True))
         timer = partial(StepTimer, sites=False)
         batches = sorted({min(batch, engine.slots) for batch in (*BATCHES, engine.slots)})
         timers = [timer(arms | stages, batch, STEP_CONTEXT) for batch in batches]

@@ -11,7 +11,15 @@ from fusedlib import peers
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import OURS, Bench, Check
-from fusedlib.evidence.model_records import DECODE_LAYER, Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.model_records import (
+    DECODE_LAYER,
+    Logits,
+    Overhead,
+    Scores,
+    Serving,
+    Step,
+    is_chain,
+)
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import Case, Fusion
 from fusedlib.ops import BACKENDS
@@ -158,6 +166,8 @@ class Study:
                     self._exercised(
                         *(n for n, calls in record.subject.kernel_calls.items() if calls)
                     )
+                if part in ("step", "serving") and is_chain(record.subject.fusions):
+                    self._exercised("decode_attention")
 
     def _check(self) -> list[Check]:
         options = self.options

@@ -15,7 +15,7 @@ from fusedlib.engine.cache import Batch
 from fusedlib.engine.runner import Graph
 from fusedlib.engine.switches import Switches
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import FIRST_FIVE, Overhead, Step
+from fusedlib.evidence.model_records import Overhead, Step, is_chain
 from fusedlib.reference.formats import round_up
 
 QUEUES = (50, 500)
@@ -43,7 +43,7 @@ def off_and_on(engine: Engine, ops: Ops) -> dict[str, Arm]:
     """
     if not ops:
         raise InputError("ops: name at least one fusion to switch on")
-    chain = not ops.keys() <= set(FIRST_FIVE)
+    chain = is_chain(ops)
     arm = partial(engine.arm, best_peers=chain, attention="triton" if chain else "flash")
     return {"off": arm(), "on": arm(ops), "off_again": arm()}
 

@@ -102,25 +102,46 @@ def test_attention_by_key_head_equals_attention_by_sequence(split_below, other_h
     torch.testing.assert_close(batch.attend(entries, q, 0.3, "flash"), expected)
 
 
+def test_an_unknown_attention_is_refused(tiny):
+    with pytest.raises(InputError, match="attention must be 'triton' or 'flash'"):
+        Engine(tiny("llama"), **EXACT).arm(attention="sdpa")
+
+
+def test_the_triton_attention_decodes_as_pytorchs_does(device, monkeypatch):
+    torch.manual_seed(0)
+    entries = cache.Cache(*torch.randn(2, 2, 41, 16, device=device).half().transpose(1, 2))
+    q = torch.randn(3, 10, 16, device=device).half()[:, :6]
+    positions, slots = torch.tensor([[4, 0, 9], [2, 0, 3]], device=device)
+    batch = cache.Batch(positions, slots, 10, decode=True)
+    expected = batch.attend(entries, q, 0.3, "flash")
+    monkeypatch.setattr(cache, "has_flash", lambda *_: True)
+
+    out, launches = watch(lambda: batch.attend(entries, q, 0.3, "triton"))
+
+    assert launches
+    torch.testing.assert_close(out, expected, rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.gpu
-def test_ten_thousand_replays_of_a_chain_give_no_stale_or_differing_bit():
+@pytest.mark.parametrize("size", [1, 8, 32])
+def test_ten_thousand_replays_of_a_chain_give_no_stale_or_differing_bit(size):
     """Eager launches wait for each other in full. In the graph, each kernel starts early."""
     config = transformers.Qwen3Config(
         vocab_size=128, hidden_size=2048, intermediate_size=4096, num_hidden_layers=2,
         num_attention_heads=16, num_key_value_heads=8,
     )  # fmt: skip
-    engine, variants = Engine(config, slots=8, context=256, chunk=256), 7
+    engine, variants = Engine(config, slots=size, context=768, chunk=256), 7
     layers, switches = engine.decoder.layers, engine.arm(fused_ops("decode_layer")).switches
     for part in (part for layer in layers for part in layer.attention.cache):
         part.normal_()
-    batch = decode_batch(engine, 8, 200)
-    inputs = torch.randn(variants, 9, 2048, device="cuda", dtype=torch.bfloat16)
+    batch = decode_batch(engine, size, 700)
+    inputs = torch.randn(variants, size + 1, 2048, device="cuda", dtype=torch.bfloat16)
     static = inputs[0].clone()
     # A weight that the kernel before has just written must not be read ahead of the wait.
-    layers[0].first_norm = layers[0].first_norm._replace(weight=static[8])
+    layers[0].first_norm = layers[0].first_norm._replace(weight=static[size])
 
     def step():
-        x = residual = static[:8]
+        x = residual = static[:size]
         for layer in layers:
             x, residual = layer(x, residual, batch, switches)
         return x.view(torch.int16)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 from fusedlib.fusions import FUSIONS
+from fusedlib.kernels.decode_attention import decode_attention
 from fusedlib.ops import dispatch
 
 
@@ -96,7 +97,12 @@ def main(name, thorough):
             where = {"fusion": fusion.name, "case": case.name, "timed": timed}
             report += [where | describe(kernel) for kernel in made]
             made.clear()
-    print(json.dumps(report))
+    for sequences in (1, 32):
+        q, starts = torch.empty(sequences, 40, 128).bfloat16(), torch.zeros(sequences).int()
+        cache = torch.empty(8, 256, 128).bfloat16().transpose(0, 1)
+        decode_attention(q, cache, cache, starts, starts, 0.1)
+    where = {"fusion": "decode_attention", "case": "Qwen3-14B", "timed": True}
+    print(json.dumps(report + [where | describe(kernel) for kernel in made]))
 
 
 if __name__ == "__main__":

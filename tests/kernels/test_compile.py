@@ -12,6 +12,7 @@ import pytest
 
 from fusedlib.fusions import FUSIONS
 
+KERNELS = {*FUSIONS, "decode_attention"}
 SHARED_KIB = {
     "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227,
     "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64,
@@ -31,7 +32,7 @@ def compiled(target):
 @pytest.mark.parametrize("target", SHARED_KIB)
 def test_every_kernel_compiles_within_the_targets_limits(target):
     kernels = compiled(target)
-    assert {kernel["fusion"] for kernel in kernels} == set(FUSIONS)
+    assert {kernel["fusion"] for kernel in kernels} == KERNELS
     for kernel in kernels:
         assert kernel["threads"] <= 1024, kernel
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
@@ -43,12 +44,13 @@ def test_a_kernel_waits_exactly_when_it_may_start_early(target):
     kernels = compiled(target)
     assert all(kernel["waits"] == kernel["dependent_launch"] for kernel in kernels)
     early = {kernel["fusion"] for kernel in kernels if kernel["waits"]}
-    assert early == (set(FUSIONS) if target in ("sm_90", "sm_100") else set())
+    assert early == (KERNELS if target in ("sm_90", "sm_100") else set())
 
 
 def test_nothing_but_a_prefetch_hint_is_read_before_the_wait():
     for kernel in compiled("sm_90"):
-        hint = {"ld.volatile.global.b32"} if "rope" in kernel["fusion"] else set()
+        peeks = "rope" in kernel["fusion"] or kernel["fusion"] == "decode_attention"
+        hint = {"ld.volatile.global.b32"} if peeks else set()
         assert set(kernel["before_wait"]) <= hint, kernel
     assert any(kernel["before_wait"] for kernel in compiled("sm_90"))  # the scan does see loads
 

@@ -22,6 +22,6 @@ def test_the_shape_for_any_token_count_is_right_on_a_few_tokens(
     monkeypatch.setattr(import_module(f"fusedlib.kernels.{name}"), "bucket", lambda _: planned_for)
     kernel = partial(fusion.in_place or fusion.op, backend="triton")
     tokens = 3 + 2 * planned_for.bit_length() * (device.type == "cuda")  # a launch that is new
-    for case in fusion.cases[:3]:
+    for case in fusion.cases[: 5 if planned_for == 1 else 3]:
         found = check_one(fusion, "triton", kernel, case, PLAIN, tokens, torch.bfloat16, device)
         assert found.status == "passed", found

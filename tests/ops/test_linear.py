@@ -1,10 +1,12 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
 import fusedlib as fl
 from fusedlib import reference
+from fusedlib.fusions.fusion import Case
 from fusedlib.ops import calls
 from fusedlib.peers import pytorch
 from fusedlib.peers.calls import Matmul
@@ -28,6 +30,14 @@ def test_small_integers_multiply_exactly(blockwise, device, backend):
         scales = torch.kron(scales, torch.ones(1, 128))
         weight_scales = torch.kron(weight_scales, torch.ones(128, 128))
     assert torch.equal(y.cpu(), (x * scales) @ (weight * weight_scales).T)
+
+
+@pytest.mark.parametrize("outputs", [4100, 5121, 7168])
+def test_programs_that_take_less_than_a_tile_still_cover_every_output(outputs, device):
+    case = Case("narrow", {"outputs": outputs, "depth": 32, "quant": "fp8_per_token", "bias": True})
+    kernel = partial(fl.fp8_linear, backend="triton")
+    found = check_one(LINEAR, "triton", kernel, case, PLAIN, 3, torch.bfloat16, device)
+    assert found.status == "passed", found
 
 
 @pytest.mark.parametrize(("tokens", "served_by"), [(64, "triton"), (65, "library")])
