@@ -13,7 +13,7 @@ $(error TORCH must be locked or system, not $(TORCH))
 endif
 PYTHON := $(VENV)/bin/python
 
-.PHONY: report test lab peers notebooks setup
+.PHONY: report test lab peers notebooks figure setup
 
 # The live CPU work is mostly the interpreter's, and idle OpenMP threads only spin beside it.
 report: setup
@@ -36,6 +36,9 @@ peers: setup
 
 notebooks: setup
 	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(PYTHON) -m fusedlib.report.refresh
+
+figure: setup
+	$(PYTHON) -m fusedlib.report.picture docs/speed.png
 
 setup: $(VENV)/.ready
 

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
 
-if "IPython" in sys.modules:
+if sys.modules.get("IPython"):
     import_module("fusedlib.report.display").register()
 
 _HOMES = {

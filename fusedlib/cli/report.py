@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -93,19 +94,25 @@ def lab(
     folder: Annotated[Path, typer.Option(help="Where the copies go.")] = Path("notebooks"),
 ) -> None:
     """Copy the notebooks into a folder, keeping any that are there, and open JupyterLab on it."""
-    _require("jupyterlab")
+    _require("jupyterlab", "plotly")
     for source in sorted(NOTEBOOKS.glob("*.ipynb")):
         if not os.path.lexists(folder / source.name):
             write_text(folder / source.name, read_text(source))
             typer.echo(f"Copied {folder / source.name}")
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
-    os.execv(sys.executable, [*command, *(jupyter or [])])
+    command += jupyter or []
+    if sys.platform == "win32":  # its execv returns to the shell, and splits paths at spaces
+        raise typer.Exit(subprocess.call(command))
+    os.execv(sys.executable, command)
 
 
 def _require(*modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            raise Unavailable(f"{module} is missing: install fusedlib with its notebooks extra")
+            raise Unavailable(
+                f"{module} is missing. It comes with fusedlib's notebooks extra: "
+                'in the checkout, run pip install ".[notebooks]"'
+            )
 
 
 def _parameter(text: str) -> tuple[str, Any]:

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import papermill
 from nbformat import NotebookNode
 from traitlets.config import Config
 
-from fusedlib.errors import FusedlibError, InputError
-from fusedlib.evidence.files import write_text
+from fusedlib.errors import FusedlibError, InputError, Unavailable
+from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.run import load_runs
 from fusedlib.paths import NOTEBOOKS, recorded_folders
 from fusedlib.report.page import OVERVIEW, file_name, page
@@ -38,6 +39,12 @@ def build_report(
     found = {path.stem: path for path in notebooks.glob("*.ipynb")}
     _refuse_unknown("study", only, in_reading_order(found))
     chosen = [name for name in in_reading_order(found) if not only or name in (*only, OVERVIEW)]
+    for name in [name for name in chosen if _lacks_triton(found[name])]:
+        reason = f"{name}.ipynb defines a Triton kernel, and Triton is not installed"
+        if only:
+            raise Unavailable(reason)
+        print(f"Left out: {reason}.", file=sys.stderr)
+        chosen.remove(name)
     declared = {name: list(papermill.inspect_notebook(str(found[name]))) for name in chosen}
     _refuse_unknown("parameter", list(parameters), sorted(set().union(*declared.values())))
     if runs:
@@ -71,6 +78,10 @@ def _refuse_unknown(kind: str, names: Sequence[str], known: Sequence[str]) -> No
     for name in names:
         if name not in known:
             raise InputError(f"no {kind} is named {name!r}; choose from {', '.join(known)}")
+
+
+def _lacks_triton(notebook: Path) -> bool:
+    return find_spec("triton") is None and '"import triton' in read_text(notebook)
 
 
 def _holds_timings(folder: Path) -> bool:

@@ -19,6 +19,7 @@ from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import NONE, extent, proof, provenance
 
 PEERS, FLOOR = "best mix of peers", "byte floor"
+_PEERS_COLOUR = "#3b4350"  # a mix is no one back end, so it takes none's colour
 
 
 def stages(step: Step) -> dict[str, float]:
@@ -135,9 +136,9 @@ def _bars(step: Step) -> go.Bar:
     """Totals start at 0. Each fusion's bar spans the time that it saves or costs."""
     (_, peers), *added, (_, floor) = stages(step).items()
     ours, blue = added[-1][1], look(OURS).colour
-    bars = [(PEERS, 0.0, peers, look("vllm").colour, f"{peers:,.0f}")]
+    bars = [(PEERS, 0.0, peers, _PEERS_COLOUR, f"{peers:,.0f}")]
     for (_, before), (name, after) in pairwise([(PEERS, peers), *added]):
-        bars.append((name, before, after, look("inductor").colour, f"{after - before:+,.0f}"))
+        bars.append((name, before, after, blue, f"{after - before:+,.0f}"))
     bars.append((OURS, 0.0, ours, blue, f"{ours:,.0f}"))
     bars.append((FLOOR, 0.0, floor, NEUTRAL.colour, f"{floor:,.0f}"))
     names, starts, ends, colours, texts = zip(*bars, strict=True)
@@ -149,6 +150,7 @@ def _bars(step: Step) -> go.Bar:
         textposition=["outside" if start else "inside" for start in starts],
         cliponaxis=False,
         marker_color=colours,
+        marker_pattern_shape=["/" if start else "" for start in starts],
         orientation="h",
         hoverinfo="skip",
     )

@@ -1,30 +1,31 @@
 """Every page in Chromium, offline, wide and narrow."""
 
 import shutil
+from dataclasses import replace
 from urllib.parse import unquote, urlparse
 
 import nbformat
 import pytest
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
-from playwright.sync_api import sync_playwright
 
-from fusedlib.paths import NOTEBOOKS
+from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
 from fusedlib.report.page import file_name, page
-from fusedlib.report.style import look
 from tests.synthetic_runs import full_run
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 STUDIES = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]
+LATER = ["rope_cache", "silu_mul_quant", "fp8_linear"]
+FIGURES = dict.fromkeys(STUDIES, 3) | dict.fromkeys(LATER, 2)
+FIGURES |= {"overview": 1, "serving": 1, "decode_layer": 1}
 LABEL = "<img src=x onerror=console.error(1)>"
 FACTS = """() => ({
     overflow: document.documentElement.scrollWidth - innerWidth,
     figures: [...document.querySelectorAll('figure')].map(f => f.querySelectorAll('.point').length),
     colours: [...document.querySelectorAll('.js-plotly-plot')].flatMap(
-        plot => plot.data.map(trace => [trace.name, trace.line?.color])),
+        plot => plot.data.map(t => [t.name, t.line?.color, t.marker?.symbol])),
     formulas: [...document.querySelectorAll('math')].map(m => m.getBoundingClientRect().width),
     openCode: document.querySelectorAll('.input details[open]').length,
-    firstBox: document.querySelector('main .box, main h2')?.className,
+    opensWithAnswer: document.querySelector('main .box, main table, main h2').tagName != 'H2',
     links: [...document.links].map(link => link.href),
     ids: [...document.querySelectorAll('[id]')].map(node => node.id),
     text: document.body.innerText,
@@ -33,15 +34,20 @@ FACTS = """() => ({
 
 def write_pages(folder):
     """Notebooks that show runs execute on made-up ones, in one kernel so that torch loads once."""
-    for fusion in (*STUDIES, "all"):
-        full_run(fusion, case=LABEL).save(folder / f"{fusion}.json")
+    for fusion in (*STUDIES, *LATER, "all"):
+        run = full_run(fusion, case=LABEL)
+        run.save(folder / f"{fusion}.json")
+        older = replace(run.environment, device="Another GPU", created="2019-01-01")
+        replace(run, environment=older).save(folder / f"{fusion}.other.json")
+    shutil.copy(RECORDED_RUNS / "decode_layer.Qwen3-14B.json", folder)
     notebooks = {path.stem: nbformat.read(path, 4) for path in NOTEBOOKS.glob("*.ipynb")}
     kernel = KernelManager()
     kernel.start_kernel()
     try:
-        for name in ("overview", "serving", *STUDIES):
+        for name in FIGURES:
             nothing_live = "\nlive = []" * (name != "overview")
             notebooks[name].cells[1].source += f"\nrun = {str(folder)!r}{nothing_live}"
+            notebooks[name].cells[1].source += "\ndevice = 'Synthetic'"
             client = NotebookClient(notebooks[name], km=kernel)
             client.execute()
             client.kc.stop_channels()
@@ -52,34 +58,39 @@ def write_pages(folder):
     return notebooks
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
-def test_every_page_draws_offline_wide_and_narrow(tmp_path):
-    notebooks, seen, errors = write_pages(tmp_path), {}, []
-    with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
-        tab.on("console", lambda line: errors.append(line.text) if line.type == "error" else None)
-        tab.on("pageerror", errors.append)
-        tab.on("requestfailed", errors.append)
-        for name in notebooks:
-            tab.set_viewport_size({"width": 1280, "height": 800})
-            tab.goto((tmp_path / file_name(name)).as_uri())
-            seen[file_name(name)] = tab.evaluate(FACTS)
-            tab.set_viewport_size({"width": 380, "height": 800})
-            tab.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
+@pytest.fixture
+def notebooks(tmp_path):
+    return write_pages(tmp_path)
+
+
+def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
+    tab, seen, errors = browser.new_page(offline=True), {}, []
+    tab.on("console", lambda line: errors.append(line.text) if line.type == "error" else None)
+    tab.on("pageerror", errors.append)
+    tab.on("requestfailed", errors.append)
+    for name in notebooks:
+        tab.set_viewport_size({"width": 1280, "height": 800})
+        tab.goto((tmp_path / file_name(name)).as_uri())
+        seen[name] = tab.evaluate(FACTS)
+        tab.set_viewport_size({"width": 380, "height": 800})
+        tab.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
     assert errors == []
 
+    ids = {file_name(name): facts["ids"] for name, facts in seen.items()}
     for name, facts in seen.items():
         assert (facts["overflow"], facts["openCode"]) == (0, 0), name
+        assert len(facts["figures"]) == FIGURES.get(name, 0), name
         assert all(facts["figures"] + facts["formulas"]), name
+        prose = "".join(c.source for c in notebooks[name].cells if c.cell_type == "markdown")
+        assert (bool(facts["formulas"]), "$" in facts["text"]) == ("$" in prose, False), name
+        assert facts["opensWithAnswer"] or name == "your_kernel", name
         links = [urlparse(link) for link in facts["links"] if link.startswith("file:")]
-        assert {link.path.rpartition("/")[2] for link in links} == seen.keys(), name
+        assert {link.path.rpartition("/")[2] for link in links} == ids.keys(), name
         for link in links:
-            assert unquote(link.fragment) in ["", *seen[link.path.rpartition("/")[2]]["ids"]], link
-    for name in STUDIES:
-        facts = seen[f"{name}.html"]
-        assert (len(facts["figures"]), facts["firstBox"]) == (3, "box")
-        assert facts["formulas"]
-        assert "$" not in facts["text"]
-        assert LABEL in facts["text"]
-        assert {c for library, c in facts["colours"] if library == "vllm"} == {look("vllm").colour}
-    assert [len(seen[name]["figures"]) for name in ("index.html", "serving.html")] == [1, 1]
+            assert unquote(link.fragment) in ["", *ids[link.path.rpartition("/")[2]]], link
+    assert all(LABEL in seen[name]["text"] for name in STUDIES)
+    assert "And on Another GPU?" in seen["overview"]["text"]
+
+    libraries = ["fusedlib", "vllm", "flashinfer", "inductor"]
+    looks = {tuple(t) for facts in seen.values() for t in facts["colours"] if t[0] in libraries}
+    assert [len(set(column)) for column in zip(*looks, strict=True)] == [len(looks)] * 3 == [4] * 3

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,7 +8,8 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from fusedlib.errors import FusedlibError, InputError
+from fusedlib.errors import FusedlibError, InputError, Unavailable
+from fusedlib.paths import NOTEBOOKS
 from fusedlib.report.build import build_report
 from tests.synthetic_runs import run
 
@@ -78,3 +80,15 @@ def test_ctrl_c_changes_no_page_and_leaves_no_kernel(build, tmp_path):
     assert set(pages(tmp_path).values()) == {"earlier"}
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_with_no_triton_a_notebook_that_defines_a_kernel_is_left_out(
+    build, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    shutil.copy(NOTEBOOKS / "your_kernel.ipynb", tmp_path)
+    build()
+    assert pages(tmp_path).keys() == {"index.html", "rope.html"}
+    assert "Left out: your_kernel.ipynb" in capsys.readouterr().err
+    with pytest.raises(Unavailable, match="Triton is not installed"):
+        build(only=["your_kernel"])
