@@ -11,7 +11,7 @@ only compile. Commands run in this process, and all run as written but these:
                a full report: names, parameters and run files are checked, and no notebook runs
                lab: up to the start of JupyterLab
                measure, if it needs a GPU: up to its first part
-               block and check, if they need a GPU: parsed
+               block, layouts and check, if they need a GPU: parsed
     read       pip install: it names the checkout, and extras that exist
     elsewhere  vllm and sglang: tests/servers/test_*_docs.py
 
@@ -147,7 +147,7 @@ class Reader:
         name, given = words[0], parse(words)
         patch.setattr(sys, "argv", ["fusedlib", *words])
         match name:
-            case "check" | "block" if "GPU" in needs:
+            case "check" | "block" | "layouts" if "GPU" in needs:
                 return
             case "measure" if "GPU" in needs:
                 patch.setattr("fusedlib.study.parts.Study.take", stop)
