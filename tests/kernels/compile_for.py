@@ -101,7 +101,7 @@ def main(name, thorough):
         q, starts = torch.empty(sequences, 40, 128).bfloat16(), torch.zeros(sequences).int()
         cache = torch.empty(8, 256, 128).bfloat16().transpose(0, 1)
         decode_attention(q, cache, cache, starts, starts, 0.1)
-    where = {"fusion": "decode_attention", "case": "Qwen3-14B", "timed": True}
+    where = {"fusion": "decode_attention", "case": "Qwen3-14B", "timed": target.backend == "cuda"}
     print(json.dumps(report + [where | describe(kernel) for kernel in made]))
 
 
