@@ -13,6 +13,7 @@ from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
 from fusedlib.fusions.rope import angle_bytes, angles, judge_heads
 from fusedlib.reference.cache import write_cache
+from fusedlib.reference.formats import round_up
 
 _CHANGED = ("q", "k", "key_cache", "value_cache")
 
@@ -43,7 +44,10 @@ def make_inputs(
     random = partial(torch.randn, dtype=dtype, device=device)
     blocks = tokens // block_size + 2
     if layout == "latent":  # MLA: the last channels of each query head and of the latent turn
-        widths = [mla[1], head_dim]
+        widths = [
+            round_up(mla[1], head_dim),
+            head_dim,
+        ]  # the op needs a multiple, at odd widths too
         q = random(tokens, q_heads, mla[0] + head_dim)[..., -head_dim:]
         v, k = random(tokens, 1, sum(widths)).split(widths, -1)
         values, keys = random(blocks, block_size, 1, sum(widths)).to(fp8 or dtype).split(widths, -1)
@@ -104,6 +108,9 @@ _MLA: dict[str, Any] = _SMALL | {"style": "gptj", "layout": "latent"}
 def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
     params = {"q_heads": model.heads.query, "kv_heads": model.heads.key} | model.rotary
     if latents := model.latents:
+        if latents.key_value % latents.rotary:
+            why = "kv_lora_rank is no multiple of qk_rope_head_dim"
+            raise model.lacks("latent that rope_cache can write", why)
         mla = latents.unrotated, latents.key_value
         return {"latent": params | {"kv_heads": 1, "layout": "latent", "mla": mla}}
     return {"QK-norm": params | {"norm": True}} if model.qk_norm else {"": params}
