@@ -1,13 +1,11 @@
 """The commands that run kernels: check, measure and doctor."""
 
-import shlex
-import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fusedlib.cli.options import Out, Tokens, as_typed, counts, limits, run_file
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import MODEL_STUDIES
 
@@ -20,7 +18,6 @@ Cases = Annotated[list[str] | None, typer.Option("--case", "--shape", help=_CASE
 _RANKS = "Use one of this many ranks' shapes."
 Ranks = Annotated[int | None, typer.Option("--tp", "--tensor-parallel", help=_RANKS)]
 Quant = Annotated[str | None, typer.Option(help="Only the cases with this quantisation.")]
-Tokens = Annotated[str | None, typer.Option(help="Token counts, as in 1,64,1024.")]
 Dtype = Annotated[str, typer.Option(help="bfloat16, float16 or float32.")]
 Backend = Annotated[str | None, typer.Option(help="triton, aiter or reference.")]
 
@@ -42,8 +39,8 @@ def check(
     failed = False
     for spec, name in _chosen(fusions, kernel, cases, quant, tp).items():
         result = check(
-            spec, kernel, cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype,
-            backend=backend, timeout=timeout, tensor_parallel=tp, command=_command(),
+            spec, kernel, cases=cases, quant=quant, tokens=counts(tokens), dtype=dtype,
+            backend=backend, timeout=timeout, tensor_parallel=tp, command=as_typed(),
         )  # fmt: skip
         typer.echo(f"{name}\n")
         result.document().print()
@@ -59,7 +56,7 @@ def measure(
     parts: Annotated[
         str, typer.Option(help="Of check, bench, step, logits, gsm8k, serving and overhead.")
     ] = "check,bench,step,logits,serving",
-    out: Annotated[Path, typer.Option(help="A folder, or a new .json file.")] = Path("runs"),
+    out: Out = Path("runs"),
     cases: Cases = None,
     tp: Ranks = None,
     quant: Quant = None,
@@ -93,15 +90,15 @@ def measure(
         raise InputError("--out: a file holds one fusion; name a folder for several")
     failed = False
     for spec, name in names.items():
-        path = out if out.suffix == ".json" else out / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json"
+        path = run_file(out, name)
         run = measure(
             spec, kernel, parts=[part.strip() for part in parts.split(",")], out=path,
-            command=_command(), timeout=timeout,
-            cases=cases, quant=quant, tokens=_counts(tokens), dtype=dtype, backend=backend,
+            command=as_typed(), timeout=timeout,
+            cases=cases, quant=quant, tokens=counts(tokens), dtype=dtype, backend=backend,
             jobs=jobs, seed=seed, model=model, problems=problems, resume=resume,
             speed_model=speed_model, layers=layers, tensor_parallel=tp, workload=workload,
             scale=scale, prompts=prompts, slots=slots, rounds=rounds, seconds=seconds,
-            goodput=_limits(goodput), logit_prompts=logit_prompts, logit_tokens=logit_tokens,
+            goodput=limits(goodput), logit_prompts=logit_prompts, logit_tokens=logit_tokens,
         )  # fmt: skip
         for part, reason in run.skipped.items():
             typer.echo(f"{name}: skipped {part}: {reason}", err=True)
@@ -165,21 +162,3 @@ def _chosen(
     for reason in reasons:
         typer.echo(f"skipped {reason}", err=True)
     return names
-
-
-def _counts(text: str | None) -> list[int] | None:
-    try:
-        return None if text is None else [int(word) for word in text.split(",")]
-    except ValueError:
-        raise InputError(f"--tokens: {text!r} is not a list such as 1,64,1024") from None
-
-
-def _limits(pairs: list[str] | None) -> dict[str, float] | None:
-    try:
-        return {name: float(ms) for name, ms in (p.split(":") for p in pairs)} if pairs else None
-    except ValueError:
-        raise InputError(f"--goodput: {pairs} is not of the form ttft:500") from None
-
-
-def _command() -> str:
-    return shlex.join(["fusedlib", *sys.argv[1:]])

@@ -1,14 +1,12 @@
 """The commands that measure the fusions where models are served: servers and block."""
 
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fusedlib.cli.measure import Tokens, _command, _counts, _limits
+from fusedlib.cli.options import Out, Tokens, as_typed, counts, limits, run_file
 
-Out = Annotated[Path, typer.Option(help="A folder, or a new .json file.")]
 _TARGET = "The {} arm: a URL, or a launch command with {{port}} in it."
 
 
@@ -36,13 +34,13 @@ def servers(
     """Compare a fusion off and on in two real servers, and write a run file."""
     from fusedlib.study.servers import compare_servers
 
-    path = _new_file(out, fusion)
+    path = run_file(out, fusion)
     taken = path.exists()
     try:
         compare_servers(
             off, on, fusion=fusion, parts=[part.strip() for part in parts.split(",")], out=path,
-            command=_command(), together=together, workload=workload, scale=scale, prompts=prompts,
-            rounds=rounds, goodput=_limits(goodput), problems=problems, vocab=vocab, model=model,
+            command=as_typed(), together=together, workload=workload, scale=scale, prompts=prompts,
+            rounds=rounds, goodput=limits(goodput), problems=problems, vocab=vocab, model=model,
             api_key=api_key, start_timeout=start_timeout, timeout=timeout, wiring_only=wiring_only,
             seed=seed,
         )  # fmt: skip
@@ -60,8 +58,8 @@ def block(
     from fusedlib.plugins.compile import FusionPass
     from fusedlib.study.block import NAME, TOKENS, measure_block
 
-    path, sizes = _new_file(out, NAME), _counts(tokens) or TOKENS
-    measure_block(FusionPass().options, sizes, jobs=jobs, out=path, command=_command())
+    path, sizes = run_file(out, NAME), counts(tokens) or TOKENS
+    measure_block(FusionPass().options, sizes, jobs=jobs, out=path, command=as_typed())
     typer.echo(f"Wrote {path}")
 
 
@@ -73,10 +71,6 @@ def layouts(
     """Time every op on untuned shapes, in float16, strided and at odd widths."""
     from fusedlib.study.layouts import NAME, TOKENS, measure_layouts
 
-    path = _new_file(out, NAME)
-    measure_layouts(_counts(tokens) or TOKENS, jobs=jobs, out=path, command=_command())
+    path = run_file(out, NAME)
+    measure_layouts(counts(tokens) or TOKENS, jobs=jobs, out=path, command=as_typed())
     typer.echo(f"Wrote {path}")
-
-
-def _new_file(out: Path, name: str) -> Path:
-    return out if out.suffix == ".json" else out / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json"

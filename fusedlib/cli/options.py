@@ -1,0 +1,36 @@
+"""Options that several commands share, and how their values are read."""
+
+import shlex
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusedlib.errors import InputError
+
+Tokens = Annotated[str | None, typer.Option(help="Token counts, as in 1,64,1024.")]
+Out = Annotated[Path, typer.Option(help="A folder, or a new .json file.")]
+
+
+def counts(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.split(",")]
+    except ValueError:
+        raise InputError(f"--tokens: {text!r} is not a list such as 1,64,1024") from None
+
+
+def limits(pairs: list[str] | None) -> dict[str, float] | None:
+    try:
+        return {name: float(ms) for name, ms in (p.split(":") for p in pairs)} if pairs else None
+    except ValueError:
+        raise InputError(f"--goodput: {pairs} is not of the form ttft:500") from None
+
+
+def as_typed() -> str:
+    return shlex.join(["fusedlib", *sys.argv[1:]])
+
+
+def run_file(out: Path, name: str) -> Path:
+    return out if out.suffix == ".json" else out / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json"
