@@ -11,6 +11,6 @@ RECORDED_RUNS = DATA / "runs"
 
 
 def recorded_folders() -> list[Path]:
-    """The leading device's runs, then each other's. `compile` times a pass, and not a fusion."""
+    """The leading device's runs, then each other's. Those in `extra` are no fusion's study."""
     others = {file.parent for file in RECORDED_RUNS.glob("*/*.json")}
-    return [RECORDED_RUNS, *sorted(others - {RECORDED_RUNS / "compile"})]
+    return [RECORDED_RUNS, *sorted(others - {RECORDED_RUNS / "extra"})]

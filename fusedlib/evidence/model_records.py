@@ -12,6 +12,8 @@ CHAIN = ("rms_norm_quant", "rope_cache", "silu_mul_quant", "fp8_linear")
 """The fusions that the study DECODE_LAYER switches on, in the order of its waterfall."""
 FLASH_ARMS = ("off, flash", "on, flash")
 """Further arms of its steps, with PyTorch's FlashAttention in place of the chained attention."""
+LAUNCH_PROBE, PROBE_KERNELS = "launch probe", 200
+"""A further arm of any step: this many trivial kernels, which time the GPU's launch latency."""
 MODEL_STUDIES = ("all", DECODE_LAYER)
 
 MAX_KL = 1000.0
@@ -47,6 +49,7 @@ class Step:
     """Graph replays of one decode step. Arms "off", "off_again" and "on" are interleaved.
 
     A waterfall's further arms are named "+fusion", each with the fusions before it on too.
+    FLASH_ARMS and LAUNCH_PROBE may stand beside them.
     """
 
     subject: Subject

@@ -53,15 +53,14 @@ class LayerStudy(ModelStudy):
         return [*timers, timer(arms, 1, STEP_CONTEXT, prefill=True)]
 
     def _step(self) -> Iterator[Step]:
-        timers = self._step_timers
+        steps = [timer.measure(ROUNDS) for timer in self._step_timers]
+        floors = [interleave(parts, ROUNDS) for parts in self._unfusable.values()]
+        # Last, since it can leave the GPU slow to start kernels, which would flatter the chain.
         weights_us = _weight_bytes(self.speed_engine) / copy_bandwidth(7)
-        for index, timer in enumerate(timers):
-            step = timer.measure(ROUNDS)
-            if index < len(self._unfusable):
-                parts = interleave(self._unfusable[step.batch], ROUNDS)
-                measured = {name: median(us) for name, us in parts.items()}
-                step = replace(step, floor_us={"weights": weights_us, **measured})
-            yield step
+        for step, parts in zip(steps, floors, strict=False):
+            measured = {name: median(us) for name, us in parts.items()}
+            yield replace(step, floor_us={"weights": weights_us, **measured})
+        yield from steps[len(floors) :]
 
     def _logits(self) -> Iterator[Logits]:
         options = self.options

@@ -15,7 +15,7 @@ from fusedlib.engine.cache import Batch
 from fusedlib.engine.runner import Graph
 from fusedlib.engine.switches import Switches
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import Overhead, Step, is_chain
+from fusedlib.evidence.model_records import LAUNCH_PROBE, PROBE_KERNELS, Overhead, Step, is_chain
 from fusedlib.reference.formats import round_up
 
 QUEUES = (50, 500)
@@ -72,6 +72,8 @@ class StepTimer:
             name: _prefill_graph(arm, context) if prefill else _decode_graph(arm, batch, context)
             for name, arm in arms.items()
         }
+        counter = torch.zeros(1, device=engine.device)
+        self._steps[LAUNCH_PROBE] = alone(lambda: [counter.add_(1) for _ in range(PROBE_KERNELS)])
         self._sites = {
             name: _sites_alone(arms[name], self.on.switches.ops, batch, context)
             for name in (("off", "on") if sites else ())

@@ -195,5 +195,5 @@ def test_the_recorded_runs_at_the_top_lead_a_newer_devices(tmp_path, monkeypatch
     monkeypatch.setattr("fusedlib.paths.RECORDED_RUNS", tmp_path)
     TWO_DEVICES[0].save(tmp_path / "rope.json")
     TWO_DEVICES[1].save(tmp_path / "gpu200" / "rope.json")
-    run(timing({"fusedlib": 1}), device="Other").save(tmp_path / "compile" / "block.json")
+    run(timing({"fusedlib": 1}), device="Other").save(tmp_path / "extra" / "block.json")
     assert Summary(load_runs()).devices == ["GPU 100", "GPU 200"]
