@@ -77,7 +77,7 @@ def results_to_audit(_):
 
 INPUTS = {
     "audit.md": results_to_audit,
-    "integration.md": lambda _: {"runs/block.json": recorded("compile/block.json")},
+    "integration.md": lambda _: {"runs/block.json": recorded("extra/block.json")},
     "measuring.md": lambda _: {"runs/rope.json": recorded("rope.bench.json")},
     "notebooks.md": lambda _: dict.fromkeys(
         ["runs/rope.json", "before.json", "after.json"], recorded("rope.bench.json")
@@ -329,7 +329,7 @@ def test_each_fusions_figures_are_those_of_the_summary(page):
 
 def test_the_compile_passs_figures_are_those_of_its_run():
     rows = []
-    for timing in load_run(RECORDED_RUNS / "compile/block.json").bench.timings:
+    for timing in load_run(RECORDED_RUNS / "extra/block.json").bench.timings:
         alone, fused = timing.us["inductor"], timing.us["fusedlib"]
         times = [f"{us:,.{int(us < 1000)}f}" for us in (median(alone), median(fused))]
         gain = paired_ratio(alone, fused)

@@ -39,7 +39,8 @@ def test_host_time_is_sampled_without_serving_the_queue():
 def test_a_step_has_three_arms_and_counts_replays():
     ops = fused_ops("rms_norm_quant")
     step = measure_step(engine_on("cuda"), ops, batch=3, context=64, rounds=5)
-    assert {name: len(us) for name, us in step.us.items()} == {"off": 5, "off_again": 5, "on": 5}
+    arms = ["off", "off_again", "on", "launch probe"]
+    assert {name: len(us) for name, us in step.us.items()} == dict.fromkeys(arms, 5)
     assert 0 < step.unfused_us < min(step.us["off"])
     assert 0 < step.fused_us < min(step.us["on"])
     assert step.subject.kernel_calls["rms_norm_quant"] >= 5 * 4
