@@ -23,13 +23,14 @@ def _show_run(run: Any) -> None:
     from fusedlib.report.diagnosis import run_blocks
     from fusedlib.report.render import Document
 
-    display(Document(run_blocks(run, live=getattr(run, "live", False))))
+    live = run if getattr(run, "live", False) else None
+    display(Document(run_blocks(run, live is run)))
     if find_spec("plotly"):
         from fusedlib.report import figures
 
         summary = Summary([run])
         timed = [in_mode(kernels.points, "alone") for kernels in summary.kernels]
-        shown = [*map(figures.times, filter(None, timed)), figures.gains(summary.models)]
+        shown = [*map(figures.times, filter(None, timed)), figures.gains(summary.models, live)]
         display(*filter(None, shown))
 
 

@@ -9,11 +9,13 @@ from plotly.subplots import make_subplots
 
 from fusedlib.evidence import timings
 from fusedlib.evidence.kernel_records import OURS
+from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
-from fusedlib.report.models import speed_rows
+from fusedlib.report.models import speed_rows, timed_with
 from fusedlib.report.speed import by_case, subjects
-from fusedlib.report.style import NEUTRAL, in_reading_order, label, layout, look
+from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look
+from fusedlib.report.wording import places
 
 _LOSS_MARKER = {"symbol": "x", "size": 10, "color": "#000000"}
 
@@ -45,7 +47,7 @@ def overview(benches: Sequence[Kernels]) -> go.Figure:
     figure = make_subplots(
         len(benches),
         1,
-        figure=go.Figure(layout=layout(120 + 170 * len(benches))),
+        figure=go.Figure(layout=layout(140 + 170 * len(benches))),
         shared_xaxes=True,
         subplot_titles=titles,
         vertical_spacing=0.3 / len(titles),
@@ -59,16 +61,17 @@ def overview(benches: Sequence[Kernels]) -> go.Figure:
     figure.update_layout(legend_y=1 + 0.17 / len(benches))
     figure.update_annotations(x=0, xanchor="left", font_size=14)
     figure.update_xaxes(_token_axis([p for kernels in benches for p in kernels.points]))
-    figure.update_xaxes(showticklabels=True).update_xaxes(title="tokens", row=len(benches))
+    title = axis_title("tokens", *places((kernels.run for kernels in benches), None))
+    figure.update_xaxes(showticklabels=True).update_xaxes(title=title, row=len(benches))
     return figure.update_yaxes(rangemode="tozero", tickformat=".0%", title="relative time")
 
 
-def gains(studies: Sequence[ModelStudy]) -> go.Figure | None:
+def gains(studies: Sequence[ModelStudy], live: Run | None) -> go.Figure | None:
     """Each model's gain in speed with its 95% interval, over the off-against-off noise floor."""
     rows = [row for row in speed_rows(studies) if row[2].primary]
     if not rows:
         return None
-    figure = go.Figure(layout=layout(130 + 52 * len(rows)))
+    figure = go.Figure(layout=layout(170 + 52 * len(rows)))
     for index, (study, what, verdict) in enumerate(rows):
         metric = verdict.metrics[str(verdict.primary)]
         power = -1 if str(verdict.primary).endswith(("_us", "_ms")) else 1
@@ -97,7 +100,8 @@ def gains(studies: Sequence[ModelStudy]) -> go.Figure | None:
         )
     figure.update_layout(barmode="overlay")
     figure.update_annotations(font_size=12, xanchor="left")
-    figure.update_xaxes(title="gain in speed", tickformat="+.1%", zeroline=True)
+    title = axis_title("gain in speed", *timed_with(studies, live))
+    figure.update_xaxes(title=title, tickformat="+.1%", zeroline=True)
     return figure.update_xaxes(zerolinecolor=NEUTRAL.colour).update_yaxes(
         visible=False, range=[len(rows) - 0.6, -0.7]
     )

@@ -14,7 +14,7 @@ from fusedlib.report import models
 from fusedlib.report.document import Block, Caption, Folded, Line, Mark, Paragraph, Table
 from fusedlib.report.render import Document
 from fusedlib.report.study import nothing
-from fusedlib.report.style import NEUTRAL, label, layout, look
+from fusedlib.report.style import NEUTRAL, axis_title, label, layout, look
 from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import NONE, extent, proof, provenance
 
@@ -72,8 +72,9 @@ class LayerView:
             for name, step in found
         ]
         menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
-        figure = go.Figure(traces, layout(400)).update_layout(updatemenus=[menu], showlegend=False)
-        return figure.update_xaxes(title="µs per step").update_yaxes(autorange="reversed")
+        figure = go.Figure(traces, layout(440)).update_layout(updatemenus=[menu], showlegend=False)
+        title = axis_title("µs per step", *models.timed_with(self._studies, self._live))
+        return figure.update_xaxes(title=title).update_yaxes(autorange="reversed")
 
     def waterfall(self) -> Document:
         rows: list[list[Line]] = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fusedlib.evidence.model_records import Answer, Scores, Step, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import median
-from fusedlib.evidence.summary import ACCURACY_PARTS, ModelStudy
+from fusedlib.evidence.summary import ACCURACY_PARTS, TIMED_PARTS, ModelStudy
 from fusedlib.evidence.timings import ratio
 from fusedlib.evidence.verdict import Verdict, percent
 from fusedlib.report.document import Block, Caption, Folded, Heading, Line, Mark, Table
@@ -16,6 +16,7 @@ from fusedlib.report.wording import (
     factor,
     microseconds,
     place,
+    places,
     proof,
     provenance,
     weights,
@@ -54,9 +55,7 @@ def speed_table(studies: Sequence[ModelStudy]) -> list[Block]:
         model = _model(study, ("steps", "serving"))
         rows.append([study.fusion, model, what, *cells, floor, verdict_mark(verdict)])
     columns = ["fusion", "model", "timed", "off to on", "change", "95% interval", "noise floor"]
-    devices = dict.fromkeys(run.environment.device for s in studies for run in s.speed_runs)
-    note = Caption(f"Timed on {', '.join(devices)}, in fusedlib's embedded engine.")
-    return [Table([*columns, "verdict"], rows, grouped=2), note] if rows else []
+    return [Table([*columns, "verdict"], rows, grouped=2), _timed_on(studies)] if rows else []
 
 
 def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:
@@ -85,7 +84,8 @@ def overhead_table(studies: Sequence[ModelStudy]) -> list[Block]:
             times = [microseconds(served), microseconds(replay), factor(ratio(served, replay))]
             rows.append([_model(study, ["overhead"]), f"{record.batch}", *times, ", ".join(host)])
     columns = ["model", "batch", "served, µs a token", "bare replay, µs", "served / bare"]
-    return [Table([*columns, "host µs a step, by queued requests"], rows)] if rows else []
+    table = Table([*columns, "host µs a step, by queued requests"], rows)
+    return [table, _timed_on(studies)] if rows else []
 
 
 def steps(study: ModelStudy, live: Run | None) -> Iterator[Block]:
@@ -166,18 +166,32 @@ def grounds(studies: Sequence[ModelStudy], live: Run | None) -> str:
     sentences = []
     for title, parts in (("Model speed", ("steps", "serving")), ("Accuracy", ACCURACY_PARTS)):
         found = [(study, part) for study in studies for part in parts if part in study.runs]
-        places = dict.fromkeys(place(study.runs[part], live) for study, part in found)
+        where = dict.fromkeys(place(study.runs[part], live) for study, part in found)
         subjects = [record.subject for study, part in found for record in study.records(part)]
         kinds = {weights(subject).removesuffix(" weights") for subject in subjects}
         if found:
             sentences.append(
-                f"{title}: {' or '.join(sorted(kinds))} weights, {', and '.join(places)}."
+                f"{title}: {' or '.join(sorted(kinds))} weights, {', and '.join(where)}."
             )
     return " ".join(sentences)
 
 
+def timed_with(studies: Sequence[ModelStudy], live: Run | None) -> list[str]:
+    """Where the studies were timed, and with what weights and cuts: short lines for a figure."""
+    runs = [run for study in studies for run in study.speed_runs]
+    subjects = [r.subject for s in studies for part in TIMED_PARTS for r in s.records(part)[:1]]
+    kinds = " or ".join(dict.fromkeys(map(weights, subjects)))
+    cut = ", ".join(dict.fromkeys(subject.model for subject in subjects if _cuts(subject)))
+    return [*places(runs, live), kinds + f"; cut: {cut}" * bool(cut)]
+
+
 def _cuts(subject: Subject) -> list[str]:
     return [word for start, word in _CUTS.items() for n in subject.notes if n.startswith(start)]
+
+
+def _timed_on(studies: Sequence[ModelStudy]) -> Caption:
+    devices = dict.fromkeys(run.environment.device for s in studies for run in s.speed_runs)
+    return Caption(f"Timed on {', '.join(devices)}, in fusedlib's embedded engine.")
 
 
 def _model(study: ModelStudy, parts: Sequence[str]) -> Line:

@@ -37,7 +37,8 @@ class OverviewView:
         return Document(summary.headline(self._timed))
 
     def kernel_figure(self) -> go.Figure | None:
-        return figures.overview(self._benches) if self._benches else None
+        raced = [k for k in self._benches if any(point.fastest_peer for point in k.points)]
+        return figures.overview(raced) if raced else None
 
     def losses(self) -> Document:
         return Document(_losses(self._timed)) if self._benches else nothing("kernel timing")
@@ -64,7 +65,7 @@ class OverviewView:
         return Document(blocks) if blocks else nothing("check")
 
     def gain_figure(self) -> go.Figure | None:
-        return figures.gains(self._studies)
+        return figures.gains(self._studies, self.summary.live)
 
     def models(self) -> Document:
         blocks = [*models.speed_table(self._studies), *models.accuracy_table(self._studies)]

@@ -36,6 +36,7 @@ from fusedlib.report.document import (
 # These hues can be read on light and dark themes.
 _HTML_TONES = {"plain": "#6b7280", "good": "#1a7fc1", "bad": "#d55e00", "warning": "#a87900"}
 _TERMINAL_TONES = {"plain": "", "good": "blue", "bad": "red", "warning": "yellow"}
+_SHORT_CELL = 15
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _MARKDOWN_LIST = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))")
 
@@ -101,8 +102,14 @@ def _html(block: Block) -> str:
 
 
 def _html_table(table: Table) -> str:
-    left = ' style="text-align:left"'  # JupyterLab and our pages align cells right by default
-    sides = ["" if table.is_numeric(i) else left for i in range(len(table.columns))]
+    def side(column: int) -> str:
+        """JupyterLab and our pages align cells right by default. Only long text may wrap."""
+        if table.is_numeric(column):
+            return ""
+        long = any(len(plain(row[column])) > _SHORT_CELL for row in table.rows)
+        return ' style="text-align:left"' + ' class="long"' * long
+
+    sides = list(map(side, range(len(table.columns))))
 
     def row(tag: str, cells: Iterable[Line], shared_by: int = 1) -> str:
         """A group's leading cells stand in its first row, and `shared_by` is 0 in the others."""

@@ -151,26 +151,33 @@ def missing(found: Sequence[Point]) -> list[Block]:
         sizes = extent((point.timing.tokens for point in members), "{:,}")
         where = "everywhere" if everywhere else f"{cases} (tokens: {sizes})"
         rows.append([fusion, arm, where, reason])
-    return [Table(["fusion", "not timed", "where", "why"], rows)] if rows else []
+    return [Table(["fusion", "not timed", "where", "why"], rows, grouped=1)] if rows else []
 
 
 def host_cost(benches: Sequence[Kernels]) -> list[Block]:
     """What a call costs the CPU when no CUDA graph hides it."""
     own = {OURS: "eager", f"{OURS}/compiled": "compiled", "triton": "bare Triton launch"}
-    rows = []
+    ours, theirs = [], {}
     for kernels in benches:
         if host := kernels.host:
-            ours = {arm: median(us) for arm, us in host.us.items() if arm in own}
-            peers = timings.by_library({arm: us for arm, us in host.us.items() if arm not in own})
-            eager, bare = ours.get(OURS), ours.get("triton")
-            rows.append(
-                [kernels.fusion]
-                + [microseconds(ours.get(arm)) for arm in own]
-                + [factor(timings.ratio(eager, bare) if eager and bare else None)]
-                + [", ".join(f"{n} {peers[n].value:.1f}" for n in in_reading_order(peers)) or NONE]
-            )
-    columns = ["host cost", *(f"{name}, µs" for name in own.values()), "eager / bare", "peers, µs"]
-    return [Table(columns, rows)] if rows else []
+            times = {arm: median(us) for arm, us in host.us.items() if arm in own}
+            eager, bare = times.get(OURS), times.get("triton")
+            cells = [microseconds(times.get(arm)) for arm in own]
+            share = factor(timings.ratio(eager, bare) if eager and bare else None)
+            ours.append([kernels.fusion, *cells, share])
+            others = {arm: us for arm, us in host.us.items() if arm not in own}
+            theirs[kernels.fusion] = timings.by_library(others)
+    peers = in_reading_order(name for times in theirs.values() for name in times)
+    rows = [
+        [fusion, *(f"{times[name].value:.1f}" if name in times else NONE for name in peers)]
+        for fusion, times in theirs.items()
+        if times
+    ]
+    tables = [
+        Table(["host cost", *(f"{name}, µs" for name in own.values()), "eager / bare"], ours),
+        Table(["the peers' host cost, µs", *peers], rows),
+    ]
+    return [table for table in tables if table.rows]
 
 
 def _decode_means(found: Sequence[Point]) -> list[Estimate | None]:

@@ -8,6 +8,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence import timings
 from fusedlib.evidence.files import read_text
 from fusedlib.evidence.kernel_records import Mode
+from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, Summary
 from fusedlib.evidence.timings import Point
 from fusedlib.evidence.verdict import Verdict
@@ -53,10 +54,7 @@ class StudyView:
 
     def conclusion(self) -> Document:
         verdicts = self.summary.verdicts(self.fusion)
-        lines: list[Line] = [
-            (Mark("Correctness. "), *spans(checks.sentence(run, self._live)))
-            for run in self._checked
-        ]
+        lines = [self._check_line(run) for run in self._checked if not self._is_aside(run)]
         lines += map(self._kernel_line, self._benches[:1])
         lines += [
             self._verdict_line("Model speed", verdicts[0]),
@@ -130,7 +128,7 @@ class StudyView:
         )
 
     def gain_figure(self) -> go.Figure | None:
-        return figures.gains(self._models)
+        return figures.gains(self._models, self._live)
 
     def model_speed(self) -> Document:
         parts = (models.steps, models.serving)
@@ -164,11 +162,20 @@ class StudyView:
         return timings.in_mode(self._kernels.points, mode) if self._kernels else []
 
     def _elsewhere(self) -> list[Block]:
-        lines = list(map(self._kernel_line, self._benches[1:]))
+        lines = [self._check_line(run) for run in self._checked if self._is_aside(run)]
+        lines += map(self._kernel_line, self._benches[1:])
         for device in self._devices:
             if device is not self.summary and (verdict := device.verdicts(self.fusion)[0]):
                 lines.append(self._verdict_line("Model speed", verdict))
         return [Folded("On other devices", [Bullets(lines)])] if lines else []
+
+    def _is_aside(self, run: Run) -> bool:
+        """Whether these checks are another device's, and all is well with them."""
+        other = run is not self._live and run.environment.device in self._devices[0].devices[1:]
+        return other and len(self._checked) > 1 and not checks.failures([run])
+
+    def _check_line(self, run: Run) -> Line:
+        return Mark("Correctness. "), *spans(checks.sentence(run, self._live))
 
     def _kernel_line(self, kernels: Kernels) -> Line:
         alone = speed.answer(timings.in_mode(kernels.points, "alone"))

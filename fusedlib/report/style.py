@@ -52,6 +52,12 @@ def label(text: str) -> str:
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
+def axis_title(title: str, *source: str) -> str:
+    """With small lines below it that say where the figure's numbers come from."""
+    lines = [f'<span style="font-size:11px">{label(line)}</span>' for line in source]
+    return "<br>".join([title, *lines])
+
+
 def layout(height: int) -> dict[str, Any]:
     """A layout that stays readable from a phone's width up."""
     axis = {"gridcolor": "#e8ebef", "zeroline": False, "automargin": True, "title_standoff": 8}

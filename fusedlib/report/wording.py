@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate
-from fusedlib.report.document import Caption, Line, Mark
+from fusedlib.report.document import Caption, Line, Mark, plain
 
 NONE = "\N{EN DASH}"
 MODES = {"alone": "alone", "between_gemms": "between GEMMs"}
@@ -57,6 +57,11 @@ def origin(run: Run, live: Run | None) -> Line:
     """The place, and whether the kernel has changed since."""
     words = place(run, live)
     return (f"{words}, ", Mark("stale", "bad")) if run.stale else words
+
+
+def places(runs: Iterable[Run], live: Run | None) -> list[str]:
+    """Each distinct origin, as plain text."""
+    return list(dict.fromkeys(plain(origin(run, live)) for run in runs))
 
 
 def provenance(runs: Iterable[Run], live: Run | None) -> list[Caption]:

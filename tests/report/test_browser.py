@@ -23,9 +23,10 @@ FACTS = """() => ({
     figures: [...document.querySelectorAll('figure')].map(f => f.querySelectorAll('.point').length),
     colours: [...document.querySelectorAll('.js-plotly-plot')].flatMap(
         plot => plot.data.map(t => [t.name, t.line?.color, t.marker?.symbol])),
+    axisTitles: [...document.querySelectorAll('.infolayer')].map(g => g.textContent).join(),
     formulas: [...document.querySelectorAll('math')].map(m => m.getBoundingClientRect().width),
     openCode: document.querySelectorAll('.input details[open]').length,
-    opensWithAnswer: document.querySelector('main .box, main table, main h2').tagName != 'H2',
+    opensWithAnswer: document.querySelector('.box, blockquote, table, h2').tagName != 'H2',
     links: [...document.links].map(link => link.href),
     ids: [...document.querySelectorAll('[id]')].map(node => node.id),
     text: document.body.innerText,
@@ -83,12 +84,15 @@ def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
         assert all(facts["figures"] + facts["formulas"]), name
         prose = "".join(c.source for c in notebooks[name].cells if c.cell_type == "markdown")
         assert (bool(facts["formulas"]), "$" in facts["text"]) == ("$" in prose, False), name
-        assert facts["opensWithAnswer"] or name == "your_kernel", name
+        assert facts["opensWithAnswer"], name
         links = [urlparse(link) for link in facts["links"] if link.startswith("file:")]
         assert {link.path.rpartition("/")[2] for link in links} == ids.keys(), name
         for link in links:
             assert unquote(link.fragment) in ["", *ids[link.path.rpartition("/")[2]]], link
     assert all(LABEL in seen[name]["text"] for name in STUDIES)
+    for name in ("overview", "serving", "decode_layer"):  # no caption stands by these figures
+        assert "recorded on " in seen[name]["axisTitles"], name
+    assert "seeded weights" in seen["serving"]["axisTitles"]
     assert "And on Another GPU?" in seen["overview"]["text"]
 
     libraries = ["fusedlib", "vllm", "flashinfer", "inductor"]
