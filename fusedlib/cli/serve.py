@@ -69,8 +69,8 @@ def layouts(
     jobs: Annotated[int, typer.Option(help="Processes that compile.")] = 1,
 ) -> None:
     """Time every op on untuned shapes, in float16, strided and at odd widths."""
-    from fusedlib.study.layouts import NAME, TOKENS, measure_layouts
+    from fusedlib.study.layouts import LAYOUTS, TOKENS, measure_layouts
 
-    path = run_file(out, NAME)
+    path = run_file(out, LAYOUTS)
     measure_layouts(counts(tokens) or TOKENS, jobs=jobs, out=path, command=as_typed())
     typer.echo(f"Wrote {path}")

@@ -7,8 +7,12 @@ Mode = Literal["alone", "between_gemms"]
 
 OURS = "fusedlib"
 """The arm under study. Any other arm is a peer, named "library" or "library/variant"."""
+COMPILED = f"{OURS}/compiled"
+"""The same op, called through torch.compile."""
 YOURS = "yours"
 """A user's own kernel. Where it was timed it is the arm under study, and OURS is one more peer."""
+LAYOUTS = "layouts"
+"""Stands for the fusion in a run that times every op on untuned shapes and layouts."""
 
 
 @dataclass(frozen=True)

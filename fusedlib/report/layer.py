@@ -7,7 +7,14 @@ from statistics import median
 import plotly.graph_objects as go
 
 from fusedlib.evidence.kernel_records import OURS
-from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER, Step
+from fusedlib.evidence.model_records import (
+    CHAIN,
+    DECODE_LAYER,
+    FLASH_ARMS,
+    LAUNCH_PROBE,
+    PROBE_KERNELS,
+    Step,
+)
 from fusedlib.evidence.statistics import Estimate, paired_ratio
 from fusedlib.evidence.summary import ModelStudy, Summary
 from fusedlib.report import models
@@ -115,6 +122,22 @@ class LayerView:
         columns = ["model", "step", "context", "peers, µs", f"{OURS}, µs", "speed-up"]
         table = Table([*columns, "95% interval", "at the floor", "verdict"], rows, grouped=1)
         return Document([table, *self._sources()]) if rows else nothing("decode step")
+
+    def controls(self) -> Document:
+        """The gain with a library's attention in both arms, and the GPU's state at the time."""
+        rows: list[list[Line]] = []
+        for study, step in self._waterfalls():
+            if {*FLASH_ARMS, LAUNCH_PROBE} <= step.us.keys():
+                off, on = (step.us[arm] for arm in FLASH_ARMS)
+                gains = [f"{gain.value:.3f}x" for gain in (speedup(step), paired_ratio(off, on))]
+                slower = f"{median(off) - median(step.us['off']):+,.0f}"
+                launch = f"{median(step.us[LAUNCH_PROBE]) / PROBE_KERNELS:.2f}"
+                model = f"{study.model} ({models.limits(step.subject)})"
+                rows.append([model, f"{step.batch}", *gains, slower, launch])
+        columns = ["model", "batch", "speed-up", "with FlashAttention"]
+        columns += ["which costs the peers, µs", "a trivial kernel, µs"]
+        sources = provenance([study.runs["steps"] for study in self._studies], self._live)
+        return Document([Table(columns, rows, grouped=1), *sources]) if rows else nothing("control")
 
     def serving(self) -> Document:
         blocks = [block for study in self._studies for block in models.serving(study, self._live)]

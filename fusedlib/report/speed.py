@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fusedlib.evidence import timings
-from fusedlib.evidence.kernel_records import OURS
+from fusedlib.evidence.kernel_records import COMPILED, OURS
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.summary import Kernels
 from fusedlib.evidence.timings import DECODE_TOKENS, LOSS, Point, geomean
@@ -156,7 +156,7 @@ def missing(found: Sequence[Point]) -> list[Block]:
 
 def host_cost(benches: Sequence[Kernels]) -> list[Block]:
     """What a call costs the CPU when no CUDA graph hides it."""
-    own = {OURS: "eager", f"{OURS}/compiled": "compiled", "triton": "bare Triton launch"}
+    own = {OURS: "eager", COMPILED: "compiled", "triton": "bare Triton launch"}
     ours, theirs = [], {}
     for kernels in benches:
         if host := kernels.host:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from fusedlib.evidence.compare import Comparison
-from fusedlib.evidence.kernel_records import YOURS
+from fusedlib.evidence.kernel_records import LAYOUTS, YOURS
 from fusedlib.evidence.model_records import CHAIN, FIRST_FIVE
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
@@ -26,6 +26,7 @@ from fusedlib.report.document import (
     Tone,
     spans,
 )
+from fusedlib.report.layouts import layout_table
 from fusedlib.report.render import Document
 from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_mark
@@ -119,7 +120,7 @@ def headline(summary: Summary) -> list[Block]:
     benches = ordered(summary.kernels)
     first = studied(benches)
     later = [kernels for kernels in benches if kernels not in first and kernels.fusion in CHAIN]
-    rest = [kernels for kernels in benches if kernels not in first + later]
+    rest = [k for k in benches if k not in first + later and k.fusion != LAYOUTS]
     parts = {"fusion": first, "the decode layer's fusions": later, "other runs": rest}
     tables = [speed.headline_table(k, list(map(group, part))) for k, part in parts.items() if part]
     when = "Measured live" if benches[0].run is summary.live else "Recorded"
@@ -187,7 +188,10 @@ def page_link(fusion: str) -> Link | str:
 
 def _kernels(summary: Summary, every_point: bool) -> list[Block]:
     benches = ordered(summary.kernels)
-    return [*headline(summary), *_kernel_details(benches, every_point)] if benches else []
+    raced = [kernels for kernels in benches if kernels.fusion != LAYOUTS]
+    blocks = [*headline(summary), *_kernel_details(raced, every_point)] if raced else []
+    layouts = summary.kernels_of(LAYOUTS)
+    return blocks + (layout_table(layouts) if layouts else [])
 
 
 def _kernel_details(benches: Sequence[Kernels], every_point: bool) -> Iterator[Block]:

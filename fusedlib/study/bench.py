@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fusedlib.errors import FusedlibError
-from fusedlib.evidence.kernel_records import OURS, HostCost, Mode, Timing
+from fusedlib.evidence.kernel_records import COMPILED, OURS, HostCost, Mode, Timing
 from fusedlib.fusions.fusion import Adapter, Case, Fusion, Inputs
 from fusedlib.kernels import watch
 from fusedlib.study.awkward import AWKWARD, PLAIN, Awkward
@@ -113,7 +113,7 @@ def host_cost(point: Point) -> HostCost:
         if launches := watch(calls[OURS])[1]:
             compiled = torch.compile(lambda given: kernel(**given), fullgraph=True, dynamic=False)
             compiled(inputs)
-            calls |= {"triton": launches[0].again, f"{OURS}/compiled": partial(compiled, inputs)}
+            calls |= {"triton": launches[0].again, COMPILED: partial(compiled, inputs)}
     with gpu_turn(timed=True):
         return HostCost(point.case.name, time_host(calls, ROUNDS))
 

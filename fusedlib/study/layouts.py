@@ -11,7 +11,7 @@ import torch
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.files import check_new
 from fusedlib.evidence.fingerprint import built_in_hash
-from fusedlib.evidence.kernel_records import OURS, Bench
+from fusedlib.evidence.kernel_records import COMPILED, LAYOUTS, OURS, Bench
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import FUSIONS
 from fusedlib.fusions.fusion import Case
@@ -23,9 +23,7 @@ from fusedlib.study.environment import environment, interpreted
 from fusedlib.study.gpu_lock import gpu_turn
 from fusedlib.study.timing import copy_bandwidth
 
-NAME = "layouts"
 TOKENS = (3, 50, 12000)
-COMPILED = f"{OURS}/compiled"
 
 _ODD_HEADS = {"head_dim": 82, "rotary_dim": 38}
 _SHAPES: dict[str, tuple[dict[str, int], dict[str, int]]] = {
@@ -55,7 +53,7 @@ def measure_layouts(
     with gpu_turn(timed=True):
         measured = Bench(copy_bandwidth(ROUNDS), timings)
     made = environment(command or f"measure_layouts({sizes})", 0)
-    run = Run(NAME, made, {name: str(built_in_hash(name)) for name in _SHAPES}, bench=measured)
+    run = Run(LAYOUTS, made, {name: str(built_in_hash(name)) for name in _SHAPES}, bench=measured)
     if out:
         run.save(out)
     return run

@@ -9,6 +9,7 @@ from tests.synthetic_runs import run, samples, step, subject, timing
 
 MEDIANS = {"off": 1000, "on": 800, "off_again": 1000, "+rms_norm_quant": 990}
 MEDIANS |= {"+rope_cache": 995, "+silu_mul_quant": 970}
+MEDIANS |= {"off, flash": 1100, "on, flash": 1000, "launch probe": 270}
 
 
 @pytest.fixture
@@ -34,6 +35,22 @@ def test_the_answer_names_the_size_at_which_we_do_worst(summary):
     text = " ".join(LayerView(summary).answer().text().split())
     assert "1.25x" in text
     assert "0.91x (prefill)" in text
+
+
+def test_the_controls_show_the_gain_with_flash_attention_and_the_launch_latency(summary):
+    assert "| 8 | 1.250x | 1.100x | +100 | 1.35 |" in LayerView(summary).controls().markdown()
+
+
+def test_a_layouts_run_has_a_row_for_each_op_and_size():
+    timings = [
+        replace(timing({"fusedlib": us, "fusedlib/compiled": us * slower}), case=f"rope {layout}")
+        for layout, us, slower in (("packed", 2, 1), ("odd width", 3, 0.5))
+    ]
+    text = summary_document(Summary([run(*timings, fusion="layouts")])).markdown()
+    assert "| packed, µs | odd width, µs |" in text
+    assert "| 2.00 | 3.00 |" in text
+    assert "0.50x to 1.00x" in text
+    assert "fastest peer" not in text
 
 
 def test_a_prefill_and_a_cut_model_are_labelled_in_the_summary(summary):
