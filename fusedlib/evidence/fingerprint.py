@@ -9,6 +9,8 @@ from pathlib import Path
 from fusedlib.paths import PACKAGE
 
 _KERNELS = "fusedlib.kernels."
+_WHERE = "pick"
+"""Counts as `tl.where`. Its spelling depends only on Triton's version, which a run records."""
 
 
 @cache
@@ -33,7 +35,7 @@ def source_hash(path: Path, kernels: Path = PACKAGE / "kernels") -> str:
         if file not in modules:
             modules[file] = _top_level(file)
         node = modules[file].get(name)
-        if node is None or key in reached:
+        if node is None or key in reached or name == _WHERE:
             continue
         if isinstance(node, ast.ImportFrom):
             pending.append((kernels / f"{str(node.module).removeprefix(_KERNELS)}.py", name))
@@ -61,6 +63,8 @@ def _words(node: object) -> Iterator[str]:
     match node:
         case ast.Expr(value=ast.Constant(value=str())) | None:
             pass
+        case ast.Name(id=name) if name == _WHERE:
+            yield from _words(ast.parse("tl.where", mode="eval").body)
         case ast.AST():
             yield f"({type(node).__name__}"
             yield from _words([value for _, value in ast.iter_fields(node)])

@@ -17,7 +17,7 @@ from fusedlib.kernels.rotary_blocks import (
     rotate,
     store_pairs,
 )
-from fusedlib.kernels.target import choose, prefetch, wait
+from fusedlib.kernels.target import choose, pick, prefetch, wait
 
 
 @triton.jit(do_not_specialize=["tokens", "table_rows"])
@@ -47,10 +47,10 @@ def rope_kernel(
     result, write = q_out_ptr, (token * P.q_heads + head) * P.channels
     if k_ptr is not None:
         source = choose(is_q, q_ptr, k_ptr, P)
-        read = tl.where(is_q, read, token * k_token_stride + k_head.to(tl.int64) * k_head_stride)
+        read = pick(is_q, read, token * k_token_stride + k_head.to(tl.int64) * k_head_stride)
     if k_out_ptr is not None:
         result = choose(is_q, q_out_ptr, k_out_ptr, P)
-        write = tl.where(is_q, write, (token * P.k_heads + k_head) * P.channels)
+        write = pick(is_q, write, (token * P.k_heads + k_head) * P.channels)
     source += read
 
     position_ptr = positions_ptr + token * position_stride

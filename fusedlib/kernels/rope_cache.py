@@ -22,7 +22,7 @@ from fusedlib.kernels.rotary_blocks import (
     store_pairs,
     whole_head_plan,
 )
-from fusedlib.kernels.target import block, choose, e4m3_bits, narrow, prefetch, wait
+from fusedlib.kernels.target import block, choose, e4m3_bits, narrow, pick, prefetch, wait
 from fusedlib.reference.formats import Format
 
 
@@ -73,9 +73,9 @@ def rope_cache_kernel(
     token, head, live = my_heads(tokens, P)
     is_q, is_v = head < P.q_heads, head >= P.q_heads + P.k_heads
     kv_head = head - tl.where(is_v, P.q_heads + P.k_heads, P.q_heads)
-    kv_offset = tl.where(is_v, locate(token, kv_head, v_strides), locate(token, kv_head, k_strides))
+    kv_offset = pick(is_v, locate(token, kv_head, v_strides), locate(token, kv_head, k_strides))
     source = choose(is_q, q_ptr, choose(is_v, v_ptr, k_ptr, P), P)
-    source += tl.where(is_q, locate(token, head, q_strides), kv_offset)
+    source += pick(is_q, locate(token, head, q_strides), kv_offset)
     position_ptr, slot_ptr = (
         positions_ptr + token * position_stride,
         slots_ptr + token * slot_stride,
@@ -111,7 +111,7 @@ def rope_cache_kernel(
     page, row = slot // P.block_size, slot % P.block_size
     in_keys = page * key_cache_strides[2] + locate(row, kv_head, key_cache_strides)
     in_values = page * value_cache_strides[2] + locate(row, kv_head, value_cache_strides)
-    entry = choose(is_v, value_cache_ptr, key_cache_ptr, P) + tl.where(is_v, in_values, in_keys)
+    entry = choose(is_v, value_cache_ptr, key_cache_ptr, P) + pick(is_v, in_values, in_keys)
     store_pairs(entry, a, b, live & ~is_q & (slot >= 0) & (slot < capacity), P)
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedlib.kernels.launch import Plan, schedule
-from fusedlib.kernels.target import block, narrow, peek, prefetch
+from fusedlib.kernels.target import block, narrow, peek, pick, prefetch
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +87,8 @@ def neox_channels(P: tl.constexpr) -> tl.tuple:
     if P.channels == 2 * P.half:
         first, second = pair, pair + P.half
     else:
-        first = pair + tl.where(pair < P.half, 0, P.half)
-        second = pair + tl.where(pair < P.half, P.half, P.channels // 2)
+        first = pair + pick(pair < P.half, 0, P.half)
+        second = pair + pick(pair < P.half, P.half, P.channels // 2)
     return first, second, pair < P.channels // 2
 
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+WHERE_KEEPS_ALIGNMENT = tl.constexpr(triton.__version__.startswith("3.6"))
 
 if INTERPRETED:
     from triton.runtime.interpreter import interpreter_builder
@@ -182,6 +183,16 @@ def choose(column: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, P: tl.constexp
     if P.aligned:
         chosen = tl.multiple_of(chosen, (16, 16))
     return chosen
+
+
+@block
+def pick(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`tl.where` for offsets. Newer Tritons' own forgets their alignment, and loads narrowly."""
+    if WHERE_KEEPS_ALIGNMENT:
+        picked = tl.where(condition, a, b)
+    else:
+        picked = b + (a - b) * condition.to(tl.int32)
+    return picked
 
 
 @block

@@ -5,7 +5,7 @@ Only this model's modules change: each gets a `forward` of its own. No class or 
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -149,6 +149,8 @@ class Swap:
         router = block.router if granite else block.gate
         options = routing_options(router, Weights(torch.float32, None, torch.Generator()))
         wide = hasattr(router, "routed_scaling_factor")  # GLM and DeepSeek score in float32
+        # Whether Granite's router returns its ids first depends on transformers' release.
+        ids_first = granite and not router.forward(router.weight[:1])[0].is_floating_point()
 
         def forward(hidden: Tensor) -> tuple[Tensor, ...]:
             gate = getattr(router, "wg", router).weight
@@ -157,7 +159,8 @@ class Swap:
             live = {"bias": router.e_score_correction_bias} if "bias" in options else {}
             weights, ids = ops.grouped_topk(logits, **options | live, backend=self._backend)
             weights, ids = weights.to(gate.dtype), ids.long()
-            return (ids, weights, logits.float()) if granite else (logits, weights, ids)
+            found = (logits.float() if granite else logits, weights, ids)
+            return found[::-1] if ids_first else found
 
         return {router: forward}
 
@@ -226,13 +229,19 @@ def _angles(original: Callable[..., Any], x: Tensor, position_ids: Tensor) -> _A
 
 def _calling(module: nn.Module, **functions: Callable[..., Any]) -> Callable[..., Any]:
     """The module's own forward, with these functions in place of those in its file."""
-    original = type(module).forward
-    scope = {**original.__globals__, **functions}
-    del scope["__name__"]  # or torch.compile would look the functions up in that file again
-    forward = FunctionType(
-        original.__code__, scope, None, original.__defaults__, original.__closure__
-    )
-    return MethodType(forward, module)
+    return MethodType(_with_globals(type(module).forward, functions), module)
+
+
+def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
+    """A copy of the function that sees other globals. Its decorators are copied around it."""
+    scope, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        copy = CellType(_with_globals(inner, names))
+        cells = tuple(copy if cell.cell_contents is inner else cell for cell in cells)
+    else:
+        scope = {**scope, **names}
+        del scope["__name__"]  # or torch.compile would look the names up in that file again
+    return FunctionType(function.__code__, scope, None, function.__defaults__, cells)
 
 
 def _taking_codes(linear: Any) -> Callable[..., Any]:

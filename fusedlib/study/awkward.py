@@ -91,7 +91,8 @@ def _filled(value: float) -> Callable[[Tensor], Tensor]:
     """Row 0 holds only this value, and row 1 holds it in its first half."""
 
     def fill(x: Tensor) -> Tensor:
-        x[:1], x[1:2, ..., : x.shape[-1] // 2] = value, value
+        held = torch.nan if x.itemsize == 1 and value == torch.inf else value  # e4m3 has none
+        x[:1], x[1:2, ..., : x.shape[-1] // 2] = held, held
         return x
 
     return fill

@@ -255,6 +255,7 @@ def _norm_by(statistic):
 LOOKALIKES = {
     "does not map": lambda x, w: per_token(llama_norm(x, w), limit=240),
     "keeps its scale above": lambda x, w: per_token(llama_norm(x, w), floor=0.01),
+    "only at run time": lambda x, w: per_token(llama_norm(x, w), floor=w[0].float().abs()),
     "saturate": lambda x, w: (llama_norm(x, w) / w[:1].float().abs()).to(FP8),
     "truncates": lambda x, w: ((y := llama_norm(x, w)) / (y.abs().amax(-1, True) / 127)).char(),
     "per-tensor": lambda x, w: static(y := llama_norm(x, w), y.abs().max().float() / 448),
@@ -337,7 +338,7 @@ class Fp8Linear(nn.Module):
         self.linear = linear
 
     def forward(self, x):
-        codes, scales = per_token(x)
+        codes, scales = per_token(x, floor=1e-12)  # dynamic=True keeps only a literal constant
         return self.linear((codes.float() * scales).to(x.dtype))
 
 

@@ -79,7 +79,7 @@ def as_fp8(model, monkeypatch):
     """transformers' FP8 layers, with plain arithmetic in place of the kernel that they download."""
     format = FORMATS["fp8_per_group"]
 
-    def multiply(x, codes, scales, bias=None, **_):
+    def multiply(x, codes, scales, *_, **__):
         rounded = quantize(x.flatten(0, -2), format).dequantize().view(x.shape)
         return functional.linear(rounded, Fp8Weight(codes, scales).dequantize(True)).to(x.dtype)
 

@@ -1,6 +1,7 @@
 """A torch.compile pass that turns plain PyTorch into fusedlib's ops."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -77,8 +78,9 @@ class FusionPass(CustomGraphPass):
 
 def _where(node: Node) -> str:
     """The innermost module, else the innermost line of source, else the node's name."""
-    if modules := node.meta.get("nn_module_stack"):
-        return list(modules.values())[-1][0].removeprefix("L['self'].")
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    if own := [path for path in paths if not path.startswith("G[")]:  # G holds global helpers
+        return re.sub(r"^L\['\w+'\]\.", "", own[-1])
     if frames := (node.stack_trace or "").split('File "')[1:]:
         file, line = frames[-1].split(",")[:2]
         return f"{Path(file[:-1]).name}:{line.split()[-1]}"

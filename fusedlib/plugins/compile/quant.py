@@ -225,8 +225,9 @@ def _scale(node: Any) -> _Scale | None:
         return inner._replace(factor=inner.factor * number ** (1 if calls(node, aten.mul) else -1))
     if calls(node, aten.reciprocal):
         return inner._replace(factor=1 / inner.factor, power=-inner.power)
-    bounds = _bounds(node)
-    if not bounds or bounds[1] < math.inf or inner.power != 1 or inner.factor < 0:
+    if not (bounds := _bounds(node)):
+        raise Left("its scale is clamped to a number that is known only at run time")
+    if bounds[1] < math.inf or inner.power != 1 or inner.factor < 0:
         return None
     return inner._replace(floor=max(inner.floor, bounds[0] / inner.factor))
 
