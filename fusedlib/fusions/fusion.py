@@ -14,12 +14,10 @@ from fusedlib.fusions import configs
 from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.judges import Finding
 from fusedlib.ops.arguments import count
+from fusedlib.peers import Adapter
 
 Inputs = dict[str, Any]
 """An op's arguments by name."""
-
-Adapter = Callable[..., Callable[[], Any]]
-"""Takes an op's arguments, does all set-up, and returns a call that only launches kernels."""
 
 _OR_A_CONFIG = "for other shapes, give a Hugging Face name (org/model), a folder or a config.json"
 

@@ -38,7 +38,7 @@ def check_problems(problems: int) -> None:
     if not 1 <= problems <= PROBLEMS:
         raise InputError(f"problems must be from 1 to {PROBLEMS}, not {problems}")
     if find_spec("lm_eval") is None:
-        raise Unavailable("GSM8K needs lm-eval: pip install 'fusedlib[gsm8k]'")
+        raise Unavailable('GSM8K needs lm-eval: in the checkout, run pip install ".[gsm8k]"')
 
 
 def answer_problems(

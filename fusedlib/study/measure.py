@@ -1,12 +1,12 @@
 """One study from start to end: the parts that were asked for, gathered in a run."""
 
-import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.files import check_new
 from fusedlib.evidence.model_records import MODEL_STUDIES
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import FUSIONS, Fusion, find_fusion
@@ -40,7 +40,7 @@ def measure(
     for part in parts:
         check_choice("parts", part, PARTS)
     if out is not None:
-        _check_out(Path(out))
+        check_new(Path(out))
     found = None if fusion in MODEL_STUDIES else find_fusion(fusion)
     if found is None and kernel is not None:
         raise InputError(f'kernel: name the one fusion that it computes, not "{fusion}"')
@@ -67,15 +67,6 @@ def measure(
                 if out is not None and study.run.measured:
                     study.run.save(out)
     return study.run
-
-
-def _check_out(out: Path) -> None:
-    """Refuse now what could not be saved once a long part has ended."""
-    if os.path.lexists(out):
-        raise InputError(f"out: {out} exists, and a run file is never overwritten")
-    folder = next(parent for parent in out.absolute().parents if os.path.lexists(parent))
-    if not (os.access(folder, os.W_OK | os.X_OK) and folder.is_dir()):
-        raise InputError(f"out: {out} cannot be written: {folder} is not a writable folder")
 
 
 def _as_typed(fusion: str, kernel: Kernel | str | None, options: dict[str, Any]) -> str:

@@ -72,6 +72,8 @@ def test_a_run_is_stale_once_its_kernel_differs(run):
         ("rotary_blocks.py", "a * cos - b * sin", "a * cos + b * sin", True),
         ("rotary_blocks.py", "work <= 2**16", "work <= 2**15", True),
         ("target.py", "0x7FC0", "0x7FC1", True),
+        ("rope.py", "read = pick(", "read = tl.where(", False),
+        ("rope.py", "read = pick(is_q", "read = pick(~is_q", True),
     ],
 )
 def test_the_fingerprint_follows_only_the_code_that_a_kernel_uses(
