@@ -1,6 +1,7 @@
 """What a model's config says about the sizes that one tensor-parallel rank gives each op."""
 
 import math
+import re
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,10 +14,14 @@ MAX_SIZE = 2**20
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "experts_per_token")
 _NEIGHBOUR_PAIRS = (
-    *("codegen", "cohere", "cohere2", "ernie4_5", "ernie4_5_moe", "glm", "glm4", "gptj", "helium"),
-    "llama4_text",
+    *("codegen", "cohere", "cohere2", "cohere2_moe", "ernie4_5", "ernie4_5_moe", "glm", "glm4"),
+    *("ernie4_5_vl_moe_text", "glm4v_text", "glm_ocr_text", "gptj", "helium", "llama4_text"),
 )
 """The model types that rotate in the GPT-J style, which no config states."""
+_SCORING = {"ernie4_5_moe": "softmax", "llama4_text": "sigmoid", "longcat_flash": "softmax"}
+"""Any other router that does not state its scoring takes sigmoids if it has a bias."""
+_NOT_RENORMALISED = ("jamba", "llama4_text", "longcat_flash")
+_DOWN = re.compile(r"(?<!\.gate)\.(down_proj|w2)(\.weight)?$")  # a router may have one too
 _LAYERS_BUILT = 8
 """Enough to pass the leading dense or linear-attention layers."""
 
@@ -94,7 +99,8 @@ class Architecture:
         if self.get("rope_theta", "rotary_emb_base", "rotary_dim") is None:
             raise self.lacks("RoPE", "its config has no rope_theta")
         if latents := self.latents:
-            style = "neox" if self.get("rope_interleave") is False else "gptj"
+            halves = self.get("rope_interleave") is False or self.get("model_type") == "minicpm3"
+            style = "neox" if halves else "gptj"
             return {"head_dim": latents.rotary, "rotary_dim": latents.rotary, "style": style}
         width = self.heads.width
         share = self.number("partial_rotary_factor", "rotary_pct", default=1)
@@ -115,9 +121,12 @@ class Architecture:
     @property
     def gated_attention(self) -> bool:
         """Whether the query projection also makes a gate for each head's output."""
-        doubled = 2 * self.size("num_attention_heads") * self.heads.width, self.hidden
-        weights = (self._weights or {}).items()
-        return any(name.endswith(".q_proj.weight") and size == doubled for name, size in weights)
+        weights = self._weights or {}
+        return any(
+            weights.get(name.replace("o_proj", "q_proj")) == (2 * size[1], size[0])
+            for name, size in weights.items()
+            if name.endswith(".o_proj.weight")
+        )
 
     @property
     def routing(self) -> dict[str, Any]:
@@ -128,15 +137,17 @@ class Architecture:
             name.endswith(("e_score_correction_bias", "expert_bias"))
             for name in self._weights or ()
         )
-        sigmoid = self.get("model_type") == "llama4_text"
-        softmax = self.get("model_type") == "ernie4_5_moe" or not (biased or sigmoid)
+        kind = str(self.get("model_type"))
+        usual = "sigmoid" if biased else "softmax"
+        idle = self.size("zero_expert_num") if self.get("zero_expert_num") else 0  # LongCat's
         found = {
-            "experts": self.size(*_EXPERTS),
+            "experts": self.size(*_EXPERTS) + idle,
             "biased": biased,
             "top_k": self.size(*_TOP_K),
-            "scoring": self.get("scoring_func") or ("softmax" if softmax else "sigmoid"),
-            "renormalize": self.get("norm_topk_prob") is not False and not sigmoid,
-            "scale": self.number("routed_scaling_factor", default=1),
+            "scoring": self.get("scoring_func") or _SCORING.get(kind, usual),
+            "renormalize": self.get("norm_topk_prob") is not False
+            and kind not in _NOT_RENORMALISED,
+            "scale": self.number("routed_scaling_factor", "route_scale", default=1),
         }
         if self.get("topk_method") != "greedy" and (groups := self.size("n_group", default=1)) > 1:
             found |= {"num_groups": groups, "topk_groups": self.size("topk_group")}
@@ -157,8 +168,14 @@ class Architecture:
             names = {"": "intermediate_size", "expert": "moe_intermediate_size"}
             if not (self.get("first_k_dense_replace") or self.get("mlp_only_layers")):
                 del names[""]
-        stated = {kind: name for kind, name in names.items() if self.get(name)}
-        return {kind: per_rank(name, self.size(name), self.ranks) for kind, name in stated.items()}
+        widths = {kind: self.size(name) for kind, name in names.items() if self.get(name)}
+        for name, size in (self._weights or {}).items():  # configs name these in many ways
+            if _DOWN.search(name) and "shared" not in name and self.hidden in size[-2:]:
+                widths["expert" if "experts" in name else ""] = math.prod(size[-2:]) // self.hidden
+        return {
+            kind: per_rank(names.get(kind, "the MLP's width"), width, self.ranks)
+            for kind, width in sorted(widths.items())
+        }
 
     @cached_property
     def _weights(self) -> dict[str, tuple[int, ...]] | None:

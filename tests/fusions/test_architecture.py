@@ -1,13 +1,16 @@
 import json
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
+import transformers
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 import fusedlib as fl
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.fusions import FUSIONS
+from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.configs import read_config
 from fusedlib.study.awkward import PLAIN
 from fusedlib.study.check import backend_kernels, check_one
@@ -89,6 +92,64 @@ def test_every_fusion_runs_one_ranks_shapes_of_a_new_model(saved, name, device):
 def test_heads_are_split_and_key_heads_copied_wherever_they_are_stated(saved, config, ranks, heads):
     (case,) = FUSIONS["rope"].select(saved(config), tensor_parallel=ranks)
     assert (case.params["q_heads"], case.params["k_heads"], case.params["head_dim"]) == (*heads, 48)
+
+
+@pytest.mark.parametrize(
+    ("config", "widths"),
+    [
+        ({"model_type": "glm4_moe_lite"}, {"": 10240, "expert": 1536}),
+        ({"model_type": "ernie4_5_moe"}, {"": 12288, "expert": 1536}),
+        ({"model_type": "longcat_flash"}, {"": 12288, "expert": 2048}),
+        ({"model_type": "llama4_text", "moe_layers": [1, 3]}, {"": 16384, "expert": 8192}),
+        ({"model_type": "qwen2_moe"}, {"expert": 1408}),  # and a wider shared expert
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [20]}, {"": 6144, "expert": 768}),
+        ({"model_type": "zaya"}, {"expert": 2048}),
+        ({"model_type": "lfm2"}, {"": 8192}),  # two thirds of its intermediate_size
+    ],
+)
+def test_the_mlps_are_as_wide_as_transformers_builds_them(saved, config, widths):
+    halves = {kind: width // 2 for kind, width in widths.items()}
+    assert Architecture(saved(config), 2).mlp_widths == halves
+
+
+@pytest.mark.parametrize(("kind", "outputs"), [("gemma4_text", 4096), ("qwen3_next", 9216)])
+def test_only_a_gate_doubles_the_query_projection_and_wider_heads_elsewhere_do_not(
+    saved, kind, outputs
+):
+    (case,) = FUSIONS["fp8_linear"].select(saved({"model_type": kind}) + " qkv")
+    assert case.params["outputs"] == outputs
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "glm4", "glm4v_text", "glm_ocr_text", "cohere2_moe", "minicpm3"]
+)
+def test_the_rotary_style_pairs_the_channels_that_transformers_pairs(saved, kind):
+    source = transformers.CONFIG_MAPPING[kind].__module__.replace("configuration_", "modeling_")
+    first, quarter_turn = torch.eye(8)[None, None, :1], (torch.zeros(1, 1, 8), torch.ones(1, 1, 8))
+    turned, _ = import_module(source).apply_rotary_pos_emb(first, first, *quarter_turn)
+    style = Architecture(saved({"model_type": kind})).rotary["style"]
+    assert turned.argmax() == {"gptj": 1, "neox": 4}[style]
+
+
+@pytest.mark.parametrize(
+    ("config", "weigh"),
+    [
+        ({"model_type": "longcat_flash"}, lambda router, x: router(x)[0]),
+        ({"model_type": "afmoe", "route_scale": 2.5}, lambda router, x: router(x[None], 0)[1]),
+    ],
+)
+def test_the_routing_gives_the_weights_of_transformers_own_router(saved, config, weigh):
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
+    router = model.layers[-1].mlp.router.to_empty(device="cpu").requires_grad_(False)
+    for bias in router.buffers():
+        bias.zero_()
+    gate = next(router.parameters()).normal_(std=0.02)
+    x = torch.randn(3, gate.shape[1])
+    options = Architecture(saved(config)).routing
+    assert (options.pop("experts"), options.pop("biased")) == (len(gate), True)
+    weights, _ = fl.grouped_topk(x @ gate.T, **options, backend="reference")
+    torch.testing.assert_close(weights, weigh(router, x).sort(descending=True)[0])
 
 
 @pytest.mark.parametrize(
