@@ -6,6 +6,7 @@ from typing import Literal
 
 from fusedlib.errors import InputError
 from fusedlib.evidence.kernel_records import OURS
+from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.summary import Summary
@@ -66,17 +67,24 @@ def _times(run: Run) -> Iterator[tuple[str, Estimate]]:
         return [(what, median(samples))] if samples and not run.environment.interpreted else []
 
     for timing in run.bench.timings if run.bench else []:
-        what = f"{timing.case}, {timing.tokens:,} tokens, {timing.mode.replace('_', ' ')}"
+        case, mode = run.case_name(timing.case), timing.mode.replace("_", " ")
+        what = f"{case}, {timing.tokens:,} tokens, {mode}"
         yield from timed(what, timing.us.get(subject(timing)))
     if run.bench and run.bench.host:
-        yield from timed(f"{run.bench.host.case}, host", run.bench.host.us.get(OURS))
+        yield from timed(f"{run.case_name(run.bench.host.case)}, host", run.bench.host.us.get(OURS))
     for step in run.steps:
-        what = f"{step.subject.model}, decode step at batch {step.batch}, context {step.context}"
-        yield from timed(what, step.us.get("on"))
+        decode = f"decode step at batch {step.batch}, context {step.context}"
+        what = f"prefill of {step.context} tokens" if step.prefill else decode
+        yield from timed(f"{_model(step.subject)}, {what}", step.us.get("on"))
     for serving in run.serving:
         rates = [result.get("output_throughput", 0) for result in serving.runs.get("on", [])]
-        what = f"{serving.subject.model}, serving {serving.workload}, per output token"
+        what = f"{_model(serving.subject)}, serving {serving.workload}, per output token"
         yield from timed(what, [1e6 / rate for rate in rates if rate > 0])
+
+
+def _model(about: Subject) -> str:
+    """A model that was cut otherwise is another model."""
+    return f"{about.model} ({' '.join(about.cuts.values())})" if about.cuts else about.model
 
 
 def _finding(a: Estimate | None, b: Estimate | None, tolerance: float) -> Finding:

@@ -19,6 +19,8 @@ MODEL_STUDIES = ("all", DECODE_LAYER)
 MAX_KL = 1000.0
 """Also stands for NaN and infinite logits, which a run file cannot hold."""
 
+_CUTS = {"Only the first": "fewer layers", "One rank": "one rank"}
+
 
 def is_chain(fusions: Iterable[str]) -> bool:
     """Whether a model with these on is timed as a chain, against the best mix of peers."""
@@ -42,6 +44,12 @@ class Subject:
     def idle(self) -> list[str]:
         """The fusions whose kernel never ran."""
         return [name for name in self.fusions if not self.kernel_calls.get(name)]
+
+    @property
+    def cuts(self) -> dict[str, str]:
+        """The note on each cut to the model, under its short name."""
+        starts = _CUTS.items()
+        return {name: n for start, name in starts for n in self.notes if n.startswith(start)}
 
 
 @dataclass(frozen=True)

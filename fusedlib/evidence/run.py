@@ -61,6 +61,10 @@ class Run:
         model = (self.steps, self.logits, self.scores, self.serving, self.overhead)
         return any((self.checks, self.bench, *model))
 
+    def case_name(self, case: str) -> str:
+        """Another dtype or back end makes a case of its own."""
+        return f"{case} ({self.setup})" if self.setup else case
+
     @property
     def timed(self) -> bool:
         """Whether it says anything about speed, which the interpreter's time never does."""

@@ -238,9 +238,7 @@ def _kernel(run: Run) -> tuple[str | None, set[str]]:
 
 
 def _points(run: Run, bench: Bench) -> list[Point]:
-    """Another dtype or back end makes a case of its own."""
-    suffix = f" ({run.setup})" * bool(run.setup)
-    named = [replace(timing, case=timing.case + suffix) for timing in bench.timings]
+    named = [replace(timing, case=run.case_name(timing.case)) for timing in bench.timings]
     return timings.points(run.fusion, replace(bench, timings=named))
 
 

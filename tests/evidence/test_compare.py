@@ -5,7 +5,7 @@ import pytest
 from fusedlib.errors import InputError
 from fusedlib.evidence.compare import compare
 from fusedlib.evidence.kernel_records import Check
-from tests.synthetic_runs import logits, run, serving, step, timing
+from tests.synthetic_runs import logits, run, serving, step, subject, timing
 
 BASE = run(timing({"fusedlib": 10, "vllm": 20}))
 
@@ -54,3 +54,22 @@ def test_a_wrong_kernel_is_a_regression_even_with_no_time(broken):
 def test_runs_that_cannot_be_compared_are_refused_rather_than_passed(other, cause):
     with pytest.raises(InputError, match=cause):
         compare(BASE, other)
+
+
+def test_a_prefill_does_not_hide_the_decode_step_of_its_size():
+    prefill = replace(step(5000, batch=1), prefill=True)
+    a, b = (run(steps=[step(us, batch=1), prefill]) for us in (900, 990))
+    assert [(pair.what, pair.finding) for pair in compare(a, b).pairs] == [
+        ("Model, decode step at batch 1, context 1024", "slower"),
+        ("Model, prefill of 1024 tokens", "same"),
+    ]
+
+
+def test_another_dtype_or_cut_of_the_model_is_not_the_same_measurement():
+    def cut(layers):
+        about = replace(subject(), notes=[f"Only the first {layers} of 40 layers."])
+        return run(steps=[step(100 * layers, about)], serving=[serving(1 / layers, about)])
+
+    for a, b in ((cut(4), cut(8)), (BASE, replace(BASE, setup="float32"))):
+        with pytest.raises(InputError, match="no measurement in common"):
+            compare(a, b)
