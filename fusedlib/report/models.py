@@ -23,7 +23,7 @@ from fusedlib.report.wording import (
 )
 
 _UNITS = {"step_us": "µs", "output_throughput": "tok/s"}
-_CUTS = {"Only the first": "fewer layers", "One rank": "one rank"}
+_ENGINE = "fusedlib's embedded engine"
 _ANSWERS_SHOWN = 3
 _ANSWER_LENGTH = 600
 
@@ -36,10 +36,7 @@ def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str,
     """Each timed comparison, with a few words on what was timed."""
     for study in studies:
         for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
-            first = study.records("steps")[0]
-            more = [word for word in _cuts(step.subject) if word not in _cuts(first.subject)]
-            cut = f" ({', '.join(more)})" * bool(more)
-            yield study, f"step, {step_size(step)}{cut}", verdict
+            yield study, f"step, {step_size(step)}{_further_cuts(study, step)}", verdict
         for verdict in study.serving_verdicts:
             yield study, "serving", verdict
 
@@ -99,9 +96,8 @@ def steps(study: ModelStudy, live: Run | None) -> Iterator[Block]:
         forecast = [NONE, NONE]
         if found := verdict.forecast:
             forecast = [f"{found.share:.1%}", percent(1 / found.predicted)]
-        rows.append(
-            [f"{step.batch}", f"{step.context:,}", *cells, *forecast, verdict_mark(verdict)]
-        )
+        size = step_size(step).removeprefix("batch ") + _further_cuts(study, step)
+        rows.append([size, f"{step.context:,}", *cells, *forecast, verdict_mark(verdict)])
     columns = ["batch", "context", "off, µs", "on, µs", "change in time", "95% interval"]
     yield Heading(f"A decode step of {study.model}")
     yield Table([*columns, "replaced ops' share", "predicted change", "verdict"], rows)
@@ -158,7 +154,7 @@ def key_figure(verdict: Verdict) -> str:
 
 def limits(subject: Subject) -> str:
     """In brief, what limits the meaning of a model's figures. `proof` has it in full."""
-    return ", ".join([weights(subject), *_cuts(subject)])
+    return ", ".join([weights(subject), *subject.cuts])
 
 
 def grounds(studies: Sequence[ModelStudy], live: Run | None) -> str:
@@ -181,17 +177,23 @@ def timed_with(studies: Sequence[ModelStudy], live: Run | None) -> list[str]:
     runs = [run for study in studies for run in study.speed_runs]
     subjects = [r.subject for s in studies for part in TIMED_PARTS for r in s.records(part)[:1]]
     kinds = " or ".join(dict.fromkeys(map(weights, subjects)))
-    cut = ", ".join(dict.fromkeys(subject.model for subject in subjects if _cuts(subject)))
+    cut = ", ".join(dict.fromkeys(subject.model for subject in subjects if subject.cuts))
     return [*places(runs, live), kinds + f"; cut: {cut}" * bool(cut)]
 
 
-def _cuts(subject: Subject) -> list[str]:
-    return [word for start, word in _CUTS.items() for n in subject.notes if n.startswith(start)]
+def _further_cuts(study: ModelStudy, step: Step) -> str:
+    """Those beyond the first step's, which stand beside the model's name."""
+    more = [cut for cut in step.subject.cuts if cut not in study.records("steps")[0].subject.cuts]
+    return f" ({', '.join(more)})" * bool(more)
 
 
 def _timed_on(studies: Sequence[ModelStudy]) -> Caption:
     devices = dict.fromkeys(run.environment.device for s in studies for run in s.speed_runs)
-    return Caption(f"Timed on {', '.join(devices)}, in fusedlib's embedded engine.")
+    engines = [_ENGINE for study in studies if study.runs.keys() & {"steps", "overhead"}]
+    engines += [
+        str(r.settings.get("engine", _ENGINE)) for s in studies for r in s.records("serving")
+    ]
+    return Caption(f"Timed on {', '.join(devices)}, in {' and '.join(dict.fromkeys(engines))}.")
 
 
 def _model(study: ModelStudy, parts: Sequence[str]) -> Line:

@@ -5,8 +5,10 @@ import transformers
 from fusedlib.engine import shapes
 from fusedlib.evidence.kernel_records import Check
 from fusedlib.evidence.summary import Summary
+from fusedlib.report.diagnosis import run_blocks
+from fusedlib.report.render import Document
 from fusedlib.report.summary import summary_document
-from tests.synthetic_runs import full_run, run, step, subject, timing
+from tests.synthetic_runs import full_run, run, serving, step, subject, timing
 
 
 def markdown(*runs):
@@ -60,3 +62,16 @@ def test_a_study_fits_a_pull_request_with_its_command_and_versions():
     assert len(text) < 6000
     for expected in ("measure rope", "torch 0.0", "Switch it on: it is faster", "1.20x ("):
         assert expected in text
+
+
+def test_real_servers_are_not_called_the_embedded_engine():
+    served = replace(serving(1.02), settings={"engine": "HTTP servers"})
+    assert "Timed on Synthetic GPU, in HTTP servers." in markdown(run(serving=[served]))
+
+
+def test_a_runs_details_tell_a_prefill_and_a_cut_model_from_the_whole_models_step():
+    cut = replace(subject(), notes=["Only the first 8 of 40 layers."])
+    steps = [step(900, batch=1), step(900, cut, 64), replace(step(900, batch=1), prefill=True)]
+    text = Document(run_blocks(run(steps=steps), False)).markdown()
+    assert row(text, "prefill | 1,024")
+    assert row(text, "64 (fewer layers) | 1,024")
