@@ -44,7 +44,8 @@ class Arm:
         self.engine, self.switches = engine, Switches(ops, (), best_peers, attention)
         self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
         if best_peers:
-            large = "vLLM's SiLU-mul + quant for large batches" if vllm.available() else "no vLLM"
+            used = engine.quant == "fp8_per_token" and vllm.available()
+            large = "vLLM's SiLU-mul + quant for large batches" if used else "no vLLM"
             self._notes.append(f"Peers between the GEMMs: Inductor, and {large}.")
         if has_flash(engine.device, engine.decoder.embedding.dtype):
             ours = attention == "triton" and engine.decoder.layers[0].attention.cache.suits_triton

@@ -159,3 +159,13 @@ def test_ten_thousand_replays_of_a_chain_give_no_stale_or_differing_bit(size):
 
     assert wrong == 0
     assert switches.launches["fp8_linear"] >= 10_000 * 4 * len(layers)
+
+
+@pytest.mark.parametrize(("quant", "used"), [("fp8_per_token", True), ("fp8_per_group", False)])
+def test_the_notes_credit_vllms_silu_only_for_the_format_that_it_gets(
+    quant, used, tiny, monkeypatch
+):
+    engine = Engine(tiny("llama", num_hidden_layers=1), quant=quant, **EXACT)
+    monkeypatch.setattr("fusedlib.peers.vllm.available", lambda: True)
+    notes = engine.arm(best_peers=True).subject().notes
+    assert any("vLLM's SiLU-mul" in note for note in notes) is used
