@@ -12,6 +12,8 @@ import typer
 from fusedlib.errors import InputError
 from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.kernel_records import LAYOUTS
+from fusedlib.evidence.model_records import MODEL_STUDIES
 from fusedlib.paths import PACKAGE
 
 _PLACEHOLDER = "my_op"
@@ -29,7 +31,7 @@ def new(
     if existing := [str(target) for target in targets if os.path.lexists(target)]:
         raise InputError(f"nothing was written, since these exist: {', '.join(existing)}")
     module = find_spec(name)
-    if name == "all" or built_in_hash(name) or (module and module.origin):
+    if name in (*MODEL_STUDIES, LAYOUTS) or built_in_hash(name) or (module and module.origin):
         raise InputError(f"name: fusedlib or an installed module already uses {name!r}")
     for target, source in targets.items():
         write_text(target, read_text(source).replace(_PLACEHOLDER, name))

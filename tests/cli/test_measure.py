@@ -57,6 +57,8 @@ def fusedlib(tmp_path, monkeypatch, capsys):
         ("new ../up", "must be a Python name"),
         ("new torch", "already uses"),
         ("new rope", "already uses"),
+        ("new decode_layer", "already uses"),
+        ("new layouts", "already uses"),
     ],
 )
 def test_a_bad_argument_gets_a_message_and_writes_nothing(words, message, fusedlib, tmp_path):
