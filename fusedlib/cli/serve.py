@@ -1,4 +1,4 @@
-"""The commands that measure the fusions where models are served: servers and block."""
+"""The commands that measure the fusions in other settings: servers, block and layouts."""
 
 from pathlib import Path
 from typing import Annotated

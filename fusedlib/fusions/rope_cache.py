@@ -44,10 +44,7 @@ def make_inputs(
     random = partial(torch.randn, dtype=dtype, device=device)
     blocks = tokens // block_size + 2
     if layout == "latent":  # MLA: the last channels of each query head and of the latent turn
-        widths = [
-            round_up(mla[1], head_dim),
-            head_dim,
-        ]  # the op needs a multiple, at odd widths too
+        widths = [round_up(mla[1], head_dim), head_dim]  # the op needs a multiple, odd or not
         q = random(tokens, q_heads, mla[0] + head_dim)[..., -head_dim:]
         v, k = random(tokens, 1, sum(widths)).split(widths, -1)
         values, keys = random(blocks, block_size, 1, sum(widths)).to(fp8 or dtype).split(widths, -1)

@@ -22,8 +22,7 @@ def run_blocks(run: Run, live: bool) -> list[Block]:
     if run.skipped or replace(run, checks=[]).measured:
         shown = [Heading("Correctness"), *correctness(summary)]
         blocks += [b for b in summary_document(summary, True).blocks[1:] if b not in shown]
-        parts = (models.steps, models.serving, models.accuracy)
-        details = [b for s in summary.models for part in parts for b in part(s, summary.live)]
+        details = models.details(summary.models, summary.live)
         blocks += [Heading("Each model in detail"), *details] if details else []
     return blocks
 

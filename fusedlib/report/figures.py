@@ -14,7 +14,7 @@ from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
 from fusedlib.report.models import speed_rows, timed_with
 from fusedlib.report.speed import by_case, subjects
-from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look
+from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look, menu
 from fusedlib.report.wording import places
 
 _LOSS_MARKER = {"symbol": "x", "size": 10, "color": "#000000"}
@@ -26,13 +26,8 @@ def times(found: Sequence[Point]) -> go.Figure:
     traces = [(case, trace) for case, members in cases for trace in _case_traces(members)]
     first = [trace.update(visible=case == cases[0][0]) for case, trace in traces]
     figure = go.Figure(first, layout(470))
-    buttons = [
-        {"label": label(name), "args": [{"visible": [case == name for case, _ in traces]}]}
-        for name, _ in cases
-    ]
-    menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
-    below = {"yref": "container", "y": 0}
-    figure.update_layout(updatemenus=[menu], legend=below, hovermode="x unified")
+    choice, below = menu([case for case, _ in traces]), {"yref": "container", "y": 0}
+    figure.update_layout(updatemenus=[choice], legend=below, hovermode="x unified")
     figure.update_xaxes(_token_axis(found), title="tokens")
     # The floor of a few tokens lies decades below any launch, and would flatten the lines.
     timed = [time.value for point in found for time in point.us.values() if time.value > 0]

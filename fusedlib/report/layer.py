@@ -21,7 +21,7 @@ from fusedlib.report import models
 from fusedlib.report.document import Block, Caption, Folded, Line, Mark, Paragraph, Table
 from fusedlib.report.render import Document
 from fusedlib.report.study import nothing
-from fusedlib.report.style import NEUTRAL, axis_title, label, layout, look
+from fusedlib.report.style import NEUTRAL, axis_title, label, layout, look, menu
 from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import NONE, extent, proof, provenance
 
@@ -68,18 +68,14 @@ class LayerView:
 
     def waterfall_figure(self) -> go.Figure | None:
         """One model and batch at a time, chosen from a menu."""
-        found = [
-            (f"{study.model}, {models.step_size(step)}", step) for study, step in self._waterfalls()
-        ]
+        found = list(self._waterfalls())
         if not found:
             return None
         traces = [_bars(step).update(visible=step is found[0][1]) for _, step in found]
-        buttons = [
-            {"label": label(name), "args": [{"visible": [other is step for _, other in found]}]}
-            for name, step in found
-        ]
-        menu = {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
-        figure = go.Figure(traces, layout(440)).update_layout(updatemenus=[menu], showlegend=False)
+        choice = menu([f"{study.model}, {models.step_size(step)}" for study, step in found])
+        figure = go.Figure(traces, layout(440)).update_layout(
+            updatemenus=[choice], showlegend=False
+        )
         title = axis_title("µs per step", *models.timed_with(self._studies, self._live))
         return figure.update_xaxes(title=title).update_yaxes(autorange="reversed")
 

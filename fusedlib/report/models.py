@@ -66,7 +66,7 @@ def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:
                 answers = study.records("scores")[0]
                 score = f"{metric.off:.1%} to {metric.on:.1%} of {len(answers.on):,}"
                 score += ", kernel not exercised" * bool(answers.subject.idle)
-            model = _model(study, ("logits", "scores"))
+            model = _model(study, ACCURACY_PARTS)
             rows.append([study.fusion, model, kl, score, verdict_mark(verdict)])
     columns = ["fusion", "model", "logit KL: on against a harmless change"]
     return [Table([*columns, "GSM8K (flexible), off to on", "verdict"], rows)] if rows else []
@@ -120,7 +120,7 @@ def serving(study: ModelStudy, live: Run | None) -> Iterator[Block]:
 def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
     if study.accuracy is None:
         return
-    is_live = any(study.runs.get(part) is live for part in ("logits", "scores")) and live
+    is_live = any(study.runs.get(part) is live for part in ACCURACY_PARTS) and live
     yield Heading(f"Accuracy of {study.model}, {'live' if is_live else 'as recorded'}")
     yield from verdict_blocks("Accuracy", study.accuracy)[:2]
     yield from metric_tables(study.accuracy)
@@ -128,6 +128,12 @@ def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
         yield Caption(f"Logits: {proof(record.subject)}.")
         yield from provenance([study.runs["logits"]], live)
     yield from replies(study, live)
+
+
+def details(studies: Sequence[ModelStudy], live: Run | None) -> list[Block]:
+    return [
+        b for study in studies for part in (steps, serving, accuracy) for b in part(study, live)
+    ]
 
 
 def replies(study: ModelStudy, live: Run | None) -> Iterator[Block]:

@@ -146,8 +146,7 @@ class StudyView:
 
     def model_results(self) -> Document:
         """Speed and accuracy in a model, or no block at all if the runs hold neither."""
-        parts = (models.steps, models.serving, models.accuracy)
-        return Document([b for s in self._models for part in parts for b in part(s, self._live)])
+        return Document(models.details(self._models, self._live))
 
     def published(self) -> Document:
         """The pull request's own result, and ours beside it."""

@@ -4,7 +4,7 @@ The colours are chosen so that people with any common colour blindness can tell 
 """
 
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,15 @@ def axis_title(title: str, *source: str) -> str:
     """With small lines below it that say where the figure's numbers come from."""
     lines = [f'<span style="font-size:11px">{label(line)}</span>' for line in source]
     return "<br>".join([title, *lines])
+
+
+def menu(names: Sequence[str]) -> dict[str, Any]:
+    """A menu that shows the traces of one name. `names` has each trace's."""
+    buttons = [
+        {"label": label(name), "args": [{"visible": [other == name for other in names]}]}
+        for name in dict.fromkeys(names)
+    ]
+    return {"buttons": buttons, "x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
 
 
 def layout(height: int) -> dict[str, Any]:
