@@ -101,7 +101,7 @@ def logits_verdict(logits: Logits) -> Verdict:
     moved, harmless = fmean(on.mean_kl), fmean(control.mean_kl)
     reasons = [
         f"{subject.model}: mean KL is {moved:.2g} nats from {logits.baseline} over "
-        f"{logits.tokens:,} tokens, against {harmless:.2g} for a harmless change "
+        f"{logits.tokens:,} tokens, against {harmless:.2g} for the control "
         f"({logits.control_change})."
     ]
     ratio = _kl_ratio(on.mean_kl, control.mean_kl)

@@ -68,7 +68,7 @@ def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:
                 score += ", kernel not exercised" * bool(answers.subject.idle)
             model = _model(study, ACCURACY_PARTS)
             rows.append([study.fusion, model, kl, score, verdict_mark(verdict)])
-    columns = ["fusion", "model", "logit KL: on against a harmless change"]
+    columns = ["fusion", "model", "logit KL: on against its control"]
     return [Table([*columns, "GSM8K (flexible), off to on", "verdict"], rows)] if rows else []
 
 
@@ -153,7 +153,7 @@ def key_figure(verdict: Verdict) -> str:
     if verdict.primary == "mean_kl":
         if metric.on == 0:
             return "The logits are identical."
-        against = f", {change} that of a harmless change{ends}" * (change != NONE)
+        against = f", {change} that of its control{ends}" * (change != NONE)
         return f"The logits' mean KL is {metric.on:.2g} nats{against}."
     return f"{verdict.primary} changes by {change}{ends}."
 

@@ -47,7 +47,7 @@ def metric_tables(verdict: Verdict) -> list[Block]:
     logits = [rows.pop(name) for name in _LOGIT_METRICS if name in rows]
     tail = ["change", "95% interval", "finding"]
     tables = [
-        Table(["logits", "harmless change", "on", *tail], logits),
+        Table(["logits", "control", "on", *tail], logits),
         Table(["metric", "off", "on", *tail], list(rows.values())),
     ]
     return [table for table in tables if table.rows]
