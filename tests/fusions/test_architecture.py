@@ -134,7 +134,7 @@ def test_the_rotary_style_pairs_the_channels_that_transformers_pairs(saved, kind
 @pytest.mark.parametrize(
     ("config", "weigh"),
     [
-        ({"model_type": "longcat_flash"}, lambda router, x: router(x)[0]),
+        ({"model_type": "longcat_flash"}, lambda router, x: router(x)[-2]),
         ({"model_type": "afmoe", "route_scale": 2.5}, lambda router, x: router(x[None], 0)[1]),
     ],
 )
