@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fusedlib.cli.options import Out, Tokens, as_typed, counts, limits, run_file
+from fusedlib.cli.options import Jobs, Out, Tokens, as_typed, counts, limits, run_file
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import MODEL_STUDIES
 
@@ -65,7 +65,7 @@ def measure(
     backend: Backend = None,
     kernel: Kernel = None,
     timeout: Timeout = None,
-    jobs: Annotated[int, typer.Option(help="Processes that compile the benchmark.")] = 1,
+    jobs: Jobs = 1,
     seed: int = 0,
     model: Annotated[str | None, typer.Option(help="For logits and GSM8K: name or folder.")] = None,
     logit_prompts: Annotated[int | None, typer.Option(help="Prompts for logits.")] = None,

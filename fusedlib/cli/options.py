@@ -12,6 +12,7 @@ from fusedlib.errors import InputError
 
 Tokens = Annotated[str | None, typer.Option(help="Token counts, as in 1,64,1024.")]
 Out = Annotated[Path, typer.Option(help="A folder, or a new .json file.")]
+Jobs = Annotated[int, typer.Option(help="Processes that compile the benchmark.")]
 
 
 def counts(text: str | None) -> list[int] | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fusedlib.cli.options import Out, Tokens, as_typed, counts, limits, run_file
+from fusedlib.cli.options import Jobs, Out, Tokens, as_typed, counts, limits, run_file
 
 _TARGET = "The {} arm: a URL, or a launch command with {{port}} in it."
 
@@ -52,7 +52,7 @@ def servers(
 def block(
     tokens: Tokens = None,
     out: Out = Path("runs"),
-    jobs: Annotated[int, typer.Option(help="Processes that compile.")] = 1,
+    jobs: Jobs = 1,
 ) -> None:
     """Time a compiled FP8 block with and without the torch.compile pass, and write a run file."""
     from fusedlib.plugins.compile import FusionPass
@@ -66,7 +66,7 @@ def block(
 def layouts(
     tokens: Tokens = None,
     out: Out = Path("runs"),
-    jobs: Annotated[int, typer.Option(help="Processes that compile.")] = 1,
+    jobs: Jobs = 1,
 ) -> None:
     """Time every op on untuned shapes, in float16, strided and at odd widths."""
     from fusedlib.study.layouts import LAYOUTS, TOKENS, measure_layouts

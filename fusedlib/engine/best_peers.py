@@ -46,6 +46,7 @@ def _rope_cache(*, positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any
 
 
 def _any_count(positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any) -> Tensor:
+    """Positional arguments leave the token count open, where keywords fix it."""
     return _rope_cache(positions=positions, qkv=qkv, slots=slots, **options)
 
 

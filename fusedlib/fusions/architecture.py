@@ -131,7 +131,7 @@ class Architecture:
     @property
     def routing(self) -> dict[str, Any]:
         """`experts`, `biased`, and the keywords of grouped_topk."""
-        if self.get(*_EXPERTS) in (None, 0, 1):
+        if self._dense:
             raise self.lacks("mixture of experts", "its config has no num_experts or the like")
         biased = self.get("topk_method") == "noaux_tc" or any(
             name.endswith(("e_score_correction_bias", "expert_bias"))
@@ -160,7 +160,7 @@ class Architecture:
     @property
     def mlp_widths(self) -> dict[str, int]:
         """The inner width of the dense MLP, under "", and of an expert, under "expert"."""
-        if self.get(*_EXPERTS) in (None, 0, 1):
+        if self._dense:
             names = {"": "intermediate_size"}
         elif not self.get("moe_intermediate_size"):
             names = {"expert": "intermediate_size"}
@@ -176,6 +176,10 @@ class Architecture:
             kind: per_rank(names.get(kind, "the MLP's width"), width, self.ranks)
             for kind, width in sorted(widths.items())
         }
+
+    @property
+    def _dense(self) -> bool:
+        return self.get(*_EXPERTS) in (None, 0, 1)
 
     @cached_property
     def _weights(self) -> dict[str, tuple[int, ...]] | None:

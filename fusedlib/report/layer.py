@@ -110,10 +110,16 @@ class LayerView:
                 off, on, gain = median(step.us["off"]), median(step.us["on"]), speedup(step)
                 ends = "{:.3f} to {:.3f}".format(*gain.interval) if gain.interval else NONE
                 limit = f"{off / sum(step.floor_us.values()):.2f}x" if step.floor_us else NONE
-                model = f"{study.model} ({models.limits(step.subject)})"
                 times = [f"{step.context:,}", f"{off:,.0f}", f"{on:,.0f}", f"{gain.value:.3f}x"]
                 rows.append(
-                    [model, models.step_size(step), *times, ends, limit, verdict_mark(verdict)]
+                    [
+                        _model(step),
+                        models.step_size(step),
+                        *times,
+                        ends,
+                        limit,
+                        verdict_mark(verdict),
+                    ]
                 )
         columns = ["model", "step", "context", "peers, µs", f"{OURS}, µs", "speed-up"]
         table = Table([*columns, "95% interval", "at the floor", "verdict"], rows, grouped=1)
@@ -122,18 +128,17 @@ class LayerView:
     def controls(self) -> Document:
         """The gain with a library's attention in both arms, and the GPU's state at the time."""
         rows: list[list[Line]] = []
-        for study, step in self._waterfalls():
+        for _, step in self._waterfalls():
             if {*FLASH_ARMS, LAUNCH_PROBE} <= step.us.keys():
                 off, on = (step.us[arm] for arm in FLASH_ARMS)
                 gains = [f"{gain.value:.3f}x" for gain in (speedup(step), paired_ratio(off, on))]
                 slower = f"{median(off) - median(step.us['off']):+,.0f}"
                 launch = f"{median(step.us[LAUNCH_PROBE]) / PROBE_KERNELS:.2f}"
-                model = f"{study.model} ({models.limits(step.subject)})"
-                rows.append([model, f"{step.batch}", *gains, slower, launch])
+                rows.append([_model(step), f"{step.batch}", *gains, slower, launch])
         columns = ["model", "batch", "speed-up", "with FlashAttention"]
         columns += ["which costs the peers, µs", "a trivial kernel, µs"]
-        sources = provenance([study.runs["steps"] for study in self._studies], self._live)
-        return Document([Table(columns, rows, grouped=1), *sources]) if rows else nothing("control")
+        table = Table(columns, rows, grouped=1)
+        return Document([table, *self._provenance()]) if rows else nothing("control")
 
     def serving(self) -> Document:
         blocks = [block for study in self._studies for block in models.serving(study, self._live)]
@@ -149,7 +154,14 @@ class LayerView:
             subjects = {tuple(s.subject.notes): s.subject for s in study.records("steps")}
             proofs += [Caption((Mark(study.model), f": {proof(s)}.")) for s in subjects.values()]
         yield Folded("Kernel calls, and how each model was cut", proofs)
-        yield from provenance([study.runs["steps"] for study in self._studies], self._live)
+        yield from self._provenance()
+
+    def _provenance(self) -> list[Caption]:
+        return provenance([study.runs["steps"] for study in self._studies], self._live)
+
+
+def _model(step: Step) -> str:
+    return f"{step.subject.model} ({models.limits(step.subject)})"
 
 
 def _bars(step: Step) -> go.Bar:
