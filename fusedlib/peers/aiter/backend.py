@@ -96,7 +96,7 @@ def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
 def _not_adapted(*_: Any, **__: Any) -> NoReturn:
     raise Unavailable(
         "aiter is no back end of rope_cache_, silu_mul_quant or fp8_linear: its kernels for them "
-        "have no adapter here. Use backend='triton', which also runs on ROCm"
+        "have no adapter here. Use backend='triton', which compiles for ROCm too"
     )
 
 
