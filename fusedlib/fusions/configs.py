@@ -14,7 +14,7 @@ _FOLDER = DATA / "models"
 
 def model_names() -> list[str]:
     """The models whose configs need no download."""
-    return sorted(path.stem for path in _FOLDER.glob("*.json"))
+    return sorted(path.parent.name for path in _FOLDER.glob("*/config.json"))
 
 
 def names_a_config(source: str) -> bool:
@@ -40,7 +40,7 @@ def read_config(source: str) -> dict[str, Any]:
 
 def _carried(source: str) -> Path | None:
     found = (name for name in model_names() if name.lower() == source.lower())
-    return next((_FOLDER / f"{name}.json" for name in found), None)
+    return next((_FOLDER / name / "config.json" for name in found), None)
 
 
 def _find(source: str) -> Path:
