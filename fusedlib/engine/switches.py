@@ -17,7 +17,7 @@ from fusedlib.engine.linear import Fp8Linear, Linear
 from fusedlib.engine.weights import Norm
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import CHAIN, DECODE_LAYER
-from fusedlib.ops.linear import KERNEL_TOKENS
+from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.quant import default_fp8
 

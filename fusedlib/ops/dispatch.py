@@ -100,6 +100,9 @@ def _find(fusion: str, backend: str, device: torch.device) -> Callable[..., Any]
         "aiter": "fusedlib.peers.aiter",
         "reference": "fusedlib.reference",
     }
+    if fusion in ("linear", "decode_attention", "experts"):
+        folder = f"fusedlib.ops.{fusion}"
+        homes |= {"triton": f"{folder}.kernel", "reference": f"{folder}.reference"}
     function = getattr(import_module(homes[name]), fusion)
     if name != "triton":
         function = torch.no_grad()(function)

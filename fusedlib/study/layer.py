@@ -12,7 +12,7 @@ from fusedlib.engine import Engine, model_config, model_names
 from fusedlib.engine.linear import Fp8Linear
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import FLASH_ARMS, Logits, Step
-from fusedlib.ops.linear import KERNEL_TOKENS
+from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 from fusedlib.study.logits import measure_against_float32
 from fusedlib.study.model import STEP_CONTEXT, ModelStudy, named_model
 from fusedlib.study.step import Prepare, StepTimer, alone, decode_batch, interleave, off_and_on

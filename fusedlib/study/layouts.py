@@ -16,7 +16,7 @@ from fusedlib.evidence.run import Run
 from fusedlib.fusions import FUSIONS
 from fusedlib.fusions.fusion import Case
 from fusedlib.ops.arguments import count
-from fusedlib.ops.linear import KERNEL_TOKENS
+from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 from fusedlib.peers.inductor import one_graph_per_shape
 from fusedlib.study.bench import ROUNDS, Point, bench
 from fusedlib.study.environment import environment, interpreted

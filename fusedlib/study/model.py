@@ -16,7 +16,7 @@ from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.metrics import Reply
 from fusedlib.evidence.model_records import DECODE_LAYER, Logits, Overhead, Scores, Serving, Step
 from fusedlib.evidence.workload import Request, Workload, choose_workload
-from fusedlib.ops.linear import KERNEL_TOKENS
+from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 from fusedlib.study import gsm8k
 from fusedlib.study.logits import encode, measure_logits
 from fusedlib.study.serving import Runs, Serve, serving_rounds

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from fusedlib.fusions import FUSIONS
 from fusedlib.ops import dispatch
-from fusedlib.ops.linear import KERNEL_TOKENS
+from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 
 # Rules step at powers of two, and Triton specialises on 1 and on multiples of 16.
 TOKENS = sorted({1, 20_000} | {2**power + step for power in range(1, 15) for step in (-1, 0, 1)})

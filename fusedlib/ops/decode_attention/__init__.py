@@ -1,0 +1,204 @@
+"""Attention of one new token a sequence over a paged KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlib.errors import InputError
+from fusedlib.ops.arguments import (
+    FLOATS,
+    INDICES,
+    as_writable_tokens,
+    check_choice,
+    check_rows,
+    check_scalar_tensor,
+    check_tensor,
+    flag,
+    number,
+)
+from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.overlap import check_apart
+from fusedlib.reference.formats import FP8
+
+HEAD_DIMS = range(16, 257, 2)
+
+
+def decode_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    positions: Tensor | None = None,
+    table: Tensor | None = None,
+    style: str = "neox",
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    constant: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Attend from q [sequences, heads, head_dim] to the first `lengths` tokens of each sequence.
+
+    key_cache, value_cache: [blocks, block_size, kv_heads, head_dim], with any strides between
+        heads, slots and blocks. They have q's dtype, or are FP8 and hold x / k_scale, x / v_scale.
+    block_table, lengths: int32 [sequences, max_blocks] and [sequences]. A row of length 0 is
+        padding: it gives zeros and writes nothing.
+    scale: multiplies the scores. The default is head_dim ** -0.5.
+    k, v: [sequences, kv_heads, head_dim]. They are first cached as token `lengths - 1`.
+    positions, table, style: first rotate q and k, as `rope` does.
+    q_weight, k_weight, eps: before that, RMS-normalise each head of q and k.
+    constant: a promise that no kernel of this step writes the block table, lengths, positions or
+        earlier tokens. The kernel then loads them while the one before it is still running.
+
+    Only the caches are changed. On the CPU, a length, block or position out of range is an error.
+    """
+    return _decode_attention_op(
+        q, key_cache, value_cache, block_table, lengths, k_scale, v_scale, k, v, positions, table,
+        q_weight, k_weight, scale, style, eps, constant, backend,
+    )  # fmt: skip
+
+
+def _decode_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    positions: Tensor | None,
+    table: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    scale: float | None,
+    style: str,
+    eps: float,
+    constant: bool,
+    backend: str,
+) -> Tensor:
+    _check_caches(q, key_cache, value_cache, k_scale=k_scale, v_scale=v_scale)
+    rows, _, head_dim = q.shape
+    check_rows("block_table", block_table, (torch.int32,), q.device)
+    if block_table.dim() != 2 or block_table.shape[0] != rows:
+        raise InputError(f"block_table must be [{rows}, max_blocks]; got {list(block_table.shape)}")
+    _check_vector("lengths", lengths, (torch.int32,), q)
+    if _together(k=k, v=v):
+        for name, new, cache in (("k", k, key_cache), ("v", v, value_cache)):
+            check_rows(name, new, (q.dtype,), q.device, (rows, *cache.shape[2:]))
+        as_writable_tokens("key_cache", key_cache, 3)
+        as_writable_tokens("value_cache", value_cache, 3)
+    check_choice("style", style, ("neox", "gptj"))
+    if _together(positions=positions, table=table):
+        _check_vector("positions", positions, INDICES, q)
+        _check_table(table, q)
+    if k is None and k_weight is not None:
+        raise InputError("k_weight applies to this step's k only, and k is None")
+    if q_weight is not None if k is None else _together(q_weight=q_weight, k_weight=k_weight):
+        for name, weight in (("q_weight", q_weight), ("k_weight", k_weight)):
+            if weight is not None:
+                check_rows(name, weight, FLOATS, q.device, (head_dim,))
+
+    tensors: dict[str, Any] = {
+        "k_scale": k_scale, "v_scale": v_scale, "k": k, "v": v, "positions": positions,
+        "table": table, "q_weight": q_weight, "k_weight": k_weight,
+    }  # fmt: skip
+    if backend != SHAPES and k is not None:
+        caches = {"key_cache": key_cache, "value_cache": value_cache}
+        check_apart(caches, q=q, block_table=block_table, lengths=lengths, **tensors)
+    if backend != SHAPES and q.is_cpu:
+        _check_ranges(key_cache, block_table, lengths, positions, table)
+
+    def shapes(q: Tensor, *_: Any, **__: Any) -> Tensor:
+        return q.new_empty(q.shape)
+
+    out = implementation("decode_attention", backend, q.device, shapes)(
+        q, key_cache, value_cache, block_table, lengths,
+        scale=head_dim**-0.5 if scale is None else number("scale", scale), style=style,
+        eps=number("eps", eps, 0), constant=flag("constant", constant), **tensors,
+    )  # fmt: skip
+    if k is not None:
+        torch.autograd.graph.increment_version((key_cache, value_cache))
+    return out
+
+
+def _check_caches(q: Tensor, key_cache: Tensor, value_cache: Tensor, **scales: Any) -> None:
+    check_rows("q", q)
+    if q.dim() != 3 or not q.shape[1] or q.shape[2] not in HEAD_DIMS:
+        raise InputError(
+            "q must be [sequences, heads, head_dim], with an even head_dim from "
+            f"{HEAD_DIMS[0]} to {HEAD_DIMS[-1]}; got {list(q.shape)}"
+        )
+    check_rows("key_cache", key_cache, (q.dtype, *FP8), q.device)
+    if key_cache.dim() != 4 or key_cache.shape[3] != q.shape[2] or not key_cache.numel():
+        raise InputError(
+            f"key_cache must be [blocks, block_size, kv_heads, {q.shape[2]}], not empty; "
+            f"got {list(key_cache.shape)}"
+        )
+    if q.shape[1] % key_cache.shape[2]:
+        raise InputError(
+            f"key_cache has {key_cache.shape[2]} heads, which must divide q's {q.shape[1]}"
+        )
+    check_rows("value_cache", value_cache, (key_cache.dtype,), q.device, key_cache.shape)
+    for name, scale in scales.items():
+        if key_cache.dtype in FP8:
+            check_scalar_tensor(name, scale, q.device)
+        elif scale is not None:
+            raise InputError(f"{name} applies to an FP8 cache only; got one of {key_cache.dtype}")
+
+
+def _check_vector(name: str, value: Any, dtypes: tuple[torch.dtype, ...], q: Tensor) -> None:
+    """One entry a sequence, adjacent in memory."""
+    check_tensor(name, value, dtypes, q.device, q.shape[:1])
+    if q.shape[0]:
+        check_rows(name, value, dtypes)
+
+
+def _check_table(table: Any, q: Tensor) -> None:
+    check_rows("table", table, FLOATS, q.device)
+    if table.dim() != 2 or not len(table) or table.shape[1] % 2 or table.shape[1] > q.shape[2]:
+        raise InputError(
+            "table must be [positions, rotary_dim], with an even rotary_dim of at most "
+            f"{q.shape[2]}; got {list(table.shape)}"
+        )
+
+
+def _together(**pair: Tensor | None) -> bool:
+    """Whether both arguments are given. One alone is an error."""
+    given = {value is not None for value in pair.values()}
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(pair)} go together: pass both, or neither")
+    return given.pop()
+
+
+def _check_ranges(
+    cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    positions: Tensor | None,
+    table: Tensor | None,
+) -> None:
+    """Padding rows, and the blocks past a sequence's end, may hold anything."""
+    blocks, block_size = cache.shape[:2]
+    in_use = torch.arange(block_table.shape[1]) * block_size < lengths[:, None]
+    limits = [
+        ("lengths", lengths, block_table.shape[1] * block_size),
+        ("block_table", block_table[in_use], blocks - 1),
+    ]
+    if positions is not None and table is not None:
+        limits.append(("positions", positions[lengths > 0], len(table) - 1))
+    for name, values, most in limits:
+        if len(outside := values[(values < 0) | (values > most)]):
+            raise InputError(f"{name} holds {outside[0]}, outside 0 to {most}")
+
+
+_decode_attention_op = register("decode_attention", _decode_attention, ("key_cache", "value_cache"))

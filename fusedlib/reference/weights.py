@@ -1,0 +1,81 @@
+"""A layer's weights as the ops take them: views of a model's tensors, never copies."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusedlib.reference.formats import Format
+from fusedlib.reference.quant import default_fp8, dynamic_scale
+
+BLOCK = 128
+"""The side of a square of weights that share one block scale."""
+
+Scaling = Literal["tensor", "channel", "block"]
+SCALINGS: tuple[Scaling, ...] = ("tensor", "channel", "block")
+
+
+class Norm(NamedTuple):
+    """An RMSNorm."""
+
+    weight: Tensor
+    eps: float
+
+
+class Weight(NamedTuple):
+    """A matrix [N, K], or one for each expert [E, N, K], with stride 1 along K.
+
+    FP8 values come with float32 scales, and stand for value * scale. The scales' last two sizes
+    are [1, 1] for "tensor", [N, 1] for "channel", and [N / 128, K / 128], rounded up, for "block".
+    """
+
+    values: Tensor
+    scales: Tensor | None = None
+    scaling: Scaling | None = None
+    bias: Tensor | None = None
+
+    @classmethod
+    def quantize(
+        cls, values: Tensor, scaling: Scaling | None, bias: Tensor | None = None
+    ) -> "Weight":
+        """Round `values` to FP8, with scales from their largest magnitudes. None keeps them."""
+        if scaling is None:
+            return cls(values, bias=bias)
+        format = Format("fp8_per_group", fp8_dtype=default_fp8(values))
+        rows, columns = values.shape[-2:]
+        height, width = _tile(scaling, rows, columns)
+        padded = functional.pad(values.float(), (0, -columns % width, 0, -rows % height))
+        tiles = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+        scales = dynamic_scale(tiles.abs().amax((-3, -1), keepdim=True), format)
+        codes = (tiles / scales).clamp(-format.qmax, format.qmax).reshape(padded.shape)
+        codes = codes[..., :rows, :columns].contiguous().to(format.dtype)
+        return cls(codes, scales[..., 0, :, 0], scaling, bias)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The numbers that the values stand for."""
+        values, scales = self.values.to(dtype), self.scales
+        if scales is None:
+            return values
+        if self.scaling == "block":
+            rows, columns = values.shape[-2:]
+            scales = scales.repeat_interleave(BLOCK, -2)[..., :rows, :]
+            scales = scales.repeat_interleave(BLOCK, -1)[..., :columns]
+        return (values * scales).to(dtype)
+
+    def expert(self, index: int) -> "Weight":
+        """One expert's matrix."""
+        scales = None if self.scales is None else self.scales[index]
+        return Weight(self.values[index], scales, self.scaling)
+
+
+def scales_shape(shape: torch.Size, scaling: Scaling) -> tuple[int, ...]:
+    """The shape of the scales of a weight [..., N, K]."""
+    *experts, rows, columns = shape
+    height, width = _tile(scaling, rows, columns)
+    return (*experts, (rows + height - 1) // height, (columns + width - 1) // width)
+
+
+def _tile(scaling: Scaling, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns that share one scale."""
+    return {"tensor": (rows, columns), "channel": (1, columns), "block": (BLOCK, BLOCK)}[scaling]
