@@ -53,6 +53,10 @@ def aligned(*tensors: Tensor | None) -> bool:
     return all(t is None or t.data_ptr() % 16 == 0 for t in tensors)
 
 
+def row_stride(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.stride(0)
+
+
 def launch(
     kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple[Any, ...], plan: Plan
 ) -> None:
