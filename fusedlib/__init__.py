@@ -8,6 +8,8 @@ import warnings
 from importlib import import_module
 from typing import Any
 
+from fusedlib.ops import FOLDERS
+
 __version__ = "0.1.0"
 
 warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's text bars need no widgets
@@ -16,34 +18,22 @@ if sys.modules.get("IPython"):
     import_module("fusedlib.report.display").register()
 
 _HOMES = {
-    "rms_norm_quant": "ops",
-    "mla_norm_quant": "ops",
-    "rope": "ops",
-    "rope_": "ops",
-    "qk_norm_rope": "ops",
-    "qk_norm_rope_": "ops",
-    "grouped_topk": "ops",
-    "rope_cache_": "ops",
-    "silu_mul_quant": "ops",
-    "fp8_linear": "ops",
-    "linear": "ops",
-    "decode_attention": "ops",
-    "experts": "ops",
+    **{function: f"ops.{folder}" for function, folder in FOLDERS.items()},
+    "choose_backend": "ops.dispatch",
+    "Quantized": "reference.formats",
     "Weight": "reference.weights",
     "Norm": "reference.weights",
-    "choose_backend": "ops",
-    "Quantized": "reference.formats",
     "rope_table": "reference.rope_table",
     "rope_table_for": "reference.rope_table",
     "Case": "fusions",
     "Fusion": "fusions",
-    "FUSIONS": "fusions",
+    "FUSIONS": "ops.catalog",
     "check": "results",
     "measure": "results",
-    "inputs": "study.diagnosis",
+    "inputs": "study.checks.diagnosis",
     "FusionPass": "plugins.compile",
     "fuse_model": "plugins.transformers",
-    "compare_servers": "study.servers",
+    "compare_servers": "study.serving.servers",
     "load_run": "evidence.run",
     "audit": "report.audit",
     "FusedlibError": "errors",

@@ -8,7 +8,7 @@ from fusedlib.fusions import Fusion
 from fusedlib.report.diagnosis import run_blocks
 from fusedlib.report.render import Document
 from fusedlib.study import measure as study
-from fusedlib.study.check import Kernel
+from fusedlib.study.checks.check import Kernel
 
 
 class Result(Run):

@@ -78,7 +78,7 @@ class Study(StudyView):
         blocks = super().conclusion().blocks
         if not self._shapes:
             return Document(blocks)
-        from fusedlib.fusions import find_fusion
+        from fusedlib.ops.catalog import find_fusion
 
         fusion = find_fusion(self.fusion)
         rows = [
@@ -179,7 +179,7 @@ def _shapes(fusion: str, given: Parameters) -> list["Case"]:
     import torch
 
     interpret_without_gpu()
-    from fusedlib.fusions import find_fusion
+    from fusedlib.ops.catalog import find_fusion
 
     if given.tensor_parallel not in (None, 1) and not given.shape:
         raise InputError("tensor_parallel: set shape to the model whose shapes it divides")

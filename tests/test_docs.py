@@ -42,7 +42,7 @@ from fusedlib import cli
 from fusedlib.evidence.run import Run, load_run, load_runs
 from fusedlib.evidence.statistics import paired_ratio
 from fusedlib.evidence.summary import Summary
-from fusedlib.fusions import FUSIONS
+from fusedlib.ops.catalog import FUSIONS
 from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
 from fusedlib.report.summary import summary_document
 from tests.doc_blocks import PAGES, ROOT, Block, blocks, commands, spans, tokens
@@ -189,7 +189,7 @@ def narrowed(name, given, patch):
         fusion = FUSIONS.get(given["fusions"][0])
         words += ["--case", fusion.cases[0].name] if fusion else []
     if name == "measure" and {"logits", "gsm8k"} & set(given["parts"].split(",")):
-        patch.setattr("fusedlib.study.gsm8k.MAX_NEW_TOKENS", 2)
+        patch.setattr("fusedlib.study.models.gsm8k.MAX_NEW_TOKENS", 2)
         words += [f"--model={SMALL_MODEL}", "--logit-prompts=1", "--logit-tokens=1"]
         words += ["--problems=1", "--resume=replies"]
     return words

@@ -2,7 +2,7 @@ import nbformat
 import pytest
 
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.kernels import rms_norm_quant as kernel
+from fusedlib.ops.rms_norm_quant import kernel
 from fusedlib.paths import NOTEBOOKS
 from fusedlib.workbook import Overview, Study, source
 from tests.synthetic_runs import full_run, run, scores, subject, timing
@@ -69,16 +69,16 @@ def test_a_model_that_cannot_be_fetched_is_explained_and_the_rest_is_shown(recor
     def offline(*_, **__):
         raise Unavailable("no network")
 
-    monkeypatch.setattr("fusedlib.study.model.Engine", offline)
+    monkeypatch.setattr("fusedlib.study.models.model.Engine", offline)
     text = Study("rms_norm_quant", run=recorded, live=["logits"]).conclusion().text()
     assert "Not run here: logits (no network)" in text
     assert "Kernel speed (recorded on Synthetic GPU)" in text
 
 
 def test_source_shows_whole_functions_and_refuses_a_renamed_one():
-    assert source("kernels.rope", "rope_kernel").text().lstrip().startswith("@triton.jit")
+    assert source("ops.rope.kernel", "rope_kernel").text().lstrip().startswith("@triton.jit")
     with pytest.raises(InputError, match="gone"):
-        source("kernels.rope", "gone")
+        source("ops.rope.kernel", "gone")
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)

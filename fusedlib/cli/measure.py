@@ -113,8 +113,9 @@ def measure(
 
 def doctor() -> None:
     """Show the device, the back ends and the peers, and why each missing one is missing."""
-    from fusedlib import ops, peers
+    from fusedlib import peers
     from fusedlib.kernels import interpret_without_gpu
+    from fusedlib.ops.dispatch import choose_backend
     from fusedlib.study import environment
 
     interpret_without_gpu()
@@ -123,7 +124,7 @@ def doctor() -> None:
     rows = {
         "device": environment.device_name(),
         **found,
-        "back end auto": "{}, since {}".format(*ops.choose_backend(environment.default_device())),
+        "back end auto": "{}, since {}".format(*choose_backend(environment.default_device())),
         "back end triton": triton if "triton" in found else "Triton is not installed",
         "back end aiter": status["aiter"],
         **{f"peer {library}": state for library, state in status.items()},
@@ -140,8 +141,8 @@ def _chosen(
     tp: int | None,
 ) -> dict[str, str]:
     """Each fusion as it was typed, with its name. By default, those that have such cases."""
-    from fusedlib.fusions import FUSIONS, find_fusion
     from fusedlib.kernels import interpret_without_gpu
+    from fusedlib.ops.catalog import FUSIONS, find_fusion
 
     if kernel is not None and len(fusions or []) != 1:
         raise InputError(f"--kernel: name the one fusion that it computes, of {', '.join(FUSIONS)}")

@@ -32,7 +32,7 @@ def servers(
     seed: int = 0,
 ) -> None:
     """Compare a fusion off and on in two real servers, and write a run file."""
-    from fusedlib.study.servers import compare_servers
+    from fusedlib.study.serving.servers import compare_servers
 
     path = run_file(out, fusion)
     taken = path.exists()
@@ -56,7 +56,7 @@ def block(
 ) -> None:
     """Time a compiled FP8 block with and without the torch.compile pass, and write a run file."""
     from fusedlib.plugins.compile import FusionPass
-    from fusedlib.study.block import NAME, TOKENS, measure_block
+    from fusedlib.study.benchmarks.block import NAME, TOKENS, measure_block
 
     path, sizes = run_file(out, NAME), counts(tokens) or TOKENS
     measure_block(FusionPass().options, sizes, jobs=jobs, out=path, command=as_typed())
@@ -69,7 +69,7 @@ def layouts(
     jobs: Jobs = 1,
 ) -> None:
     """Time every op on untuned shapes, in float16, strided and at odd widths."""
-    from fusedlib.study.layouts import LAYOUTS, TOKENS, measure_layouts
+    from fusedlib.study.benchmarks.layouts import LAYOUTS, TOKENS, measure_layouts
 
     path = run_file(out, LAYOUTS)
     measure_layouts(counts(tokens) or TOKENS, jobs=jobs, out=path, command=as_typed())

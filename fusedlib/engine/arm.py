@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fusedlib.arguments import check_choice
 from fusedlib.engine.cache import ATTENTIONS, Batch, has_flash
 from fusedlib.engine.runner import Runner
 from fusedlib.engine.scheduler import Reply, Scheduler
@@ -15,7 +16,6 @@ from fusedlib.engine.switches import Ops, Switches, check_names
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.workload import Request
-from fusedlib.ops.arguments import check_choice
 from fusedlib.peers import vllm
 from fusedlib.reference.formats import round_up
 

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.engine import unfused
-from fusedlib.peers import gemm
+from fusedlib.ops.fp8_linear import library as gemm
+from fusedlib.ops.fp8_linear.library import EMULATED
 from fusedlib.peers.calls import Matmul
-from fusedlib.peers.gemm import EMULATED
-from fusedlib.reference.formats import Format, Quantized
-from fusedlib.reference.linear import BLOCK
+from fusedlib.reference.formats import BLOCK, Format, Quantized
 from fusedlib.reference.quant import dynamic_scale, quantize
 
 FORMATS = {

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from fusedlib import ops as public
-from fusedlib import reference
 from fusedlib.engine import best_peers as peers
 from fusedlib.engine import unfused
 from fusedlib.engine.cache import Batch, Cache
@@ -52,7 +51,7 @@ def fused_ops(fusions: str | Iterable[str], backend: str = "auto") -> Ops:
     given = [fusions] if isinstance(fusions, str) else fusions
     names = [name for word in given for name in (CHAIN if word == DECODE_LAYER else [word])]
     check_names(names)
-    return {name: partial(getattr(public, PUBLIC_OPS[name]), backend=backend) for name in names}
+    return {name: partial(public.find(PUBLIC_OPS[name]), backend=backend) for name in names}
 
 
 def recording(ops: Ops, limit: int = 8) -> tuple[Ops, dict[str, list[Call]]]:
@@ -226,7 +225,7 @@ def _is_reference(op: Callable[..., Any]) -> bool:
     if isinstance(op, partial):
         return _is_reference(op.func)
     names = {*PUBLIC_OPS.values(), "rope", "qk_norm_rope"}
-    return any(op is getattr(reference, name) for name in names)
+    return any(op is public.find(name, "reference") for name in names)
 
 
 def _keywords(format: Format, x: Tensor) -> dict[str, Any]:

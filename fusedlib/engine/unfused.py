@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedlib import reference
+from fusedlib.ops.grouped_topk.reference import grouped_topk as plain_grouped_topk
+from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant as plain_mla_norm_quant
+from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant as plain_rms_norm_quant
 from fusedlib.peers import inductor as forms
 from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.norm import rms_norm as plain_rms_norm
 from fusedlib.reference.quant import quantize
 from fusedlib.reference.rotary import rotate
 
@@ -67,22 +70,22 @@ def quant(x: Tensor, *, format: Format) -> Quantized:
 @compiled
 def add_norm(x: Tensor, residual: Tensor, *, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     summed = x + residual
-    return reference.rms_norm(summed, weight, eps), summed
+    return plain_rms_norm(summed, weight, eps), summed
 
 
 @compiled
 def add_norm_quant(x: Tensor, residual: Tensor, **options: Any) -> Quantized:
-    return reference.rms_norm_quant(x, residual=residual, **options)
+    return plain_rms_norm_quant(x, residual=residual, **options)
 
 
 @compiled
 def norm(x: Tensor, *, weight: Tensor, eps: float) -> Tensor:
-    return reference.rms_norm(x, weight, eps)
+    return plain_rms_norm(x, weight, eps)
 
 
 @compiled
 def mla_norm_quant(q: Tensor, kv: Tensor, **options: Any) -> tuple[Quantized, Tensor]:
-    return reference.mla_norm_quant(q, kv, **options)
+    return plain_mla_norm_quant(q, kv, **options)
 
 
 @compiled
@@ -108,7 +111,7 @@ def rope_tail(
 
 @compiled
 def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    return reference.grouped_topk(logits, **options)
+    return plain_grouped_topk(logits, **options)
 
 
 @compiled

@@ -2,13 +2,14 @@
 
 import ast
 import hashlib
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from fusedlib.paths import PACKAGE
 
-_KERNELS = "fusedlib.kernels."
+_KERNELS = r"fusedlib\.(kernels\.\w+|ops\.\w+\.kernel)"
 _WHERE = "pick"
 """Counts as `tl.where`. Its spelling depends only on Triton's version, which a run records."""
 
@@ -16,13 +17,12 @@ _WHERE = "pick"
 @cache
 def built_in_hash(fusion: str) -> str | None:
     """The fingerprint of one of fusedlib's kernels, or None if it has none of that name."""
-    folder = PACKAGE / "kernels"
-    if fusion not in {path.stem for path in folder.glob("*.py")}:
-        return None
-    return source_hash(folder / f"{fusion}.py")
+    files = {path.stem: path for path in PACKAGE.glob("kernels/*.py")}
+    files |= {path.parent.name: path for path in PACKAGE.glob("ops/*/kernel.py")}
+    return source_hash(files[fusion]) if fusion in files else None
 
 
-def source_hash(path: Path, kernels: Path = PACKAGE / "kernels") -> str:
+def source_hash(path: Path, package: Path = PACKAGE) -> str:
     """Hash a module's definitions, and those that they reach in `fusedlib.kernels`.
 
     Comments, docstrings, layout, order and blocks that this module never uses do not count.
@@ -38,7 +38,9 @@ def source_hash(path: Path, kernels: Path = PACKAGE / "kernels") -> str:
         if node is None or key in reached or name == _WHERE:
             continue
         if isinstance(node, ast.ImportFrom):
-            pending.append((kernels / f"{str(node.module).removeprefix(_KERNELS)}.py", name))
+            pending.append(
+                (package.joinpath(*f"{node.module}".split(".")[1:]).with_suffix(".py"), name)
+            )
         else:
             reached[key] = " ".join(_words(node))
             pending += [(file, used.id) for used in ast.walk(node) if isinstance(used, ast.Name)]
@@ -53,7 +55,7 @@ def _top_level(path: Path) -> dict[str, ast.stmt]:
                 found[name] = node
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
                 found[name] = node
-            case ast.ImportFrom(module=str(module)) if module.startswith(_KERNELS):
+            case ast.ImportFrom(module=str(module)) if re.fullmatch(_KERNELS, module):
                 found |= {alias.name: node for alias in node.names}
     return found
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlib.arguments import count
 from fusedlib.errors import InputError
 from fusedlib.fusions import configs
 from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.judges import Finding
-from fusedlib.ops.arguments import count
 from fusedlib.peers import Adapter
 
 Inputs = dict[str, Any]

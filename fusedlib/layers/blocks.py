@@ -8,7 +8,10 @@ from torch import Tensor
 
 from fusedlib.errors import InputError
 from fusedlib.layers.weights import Attention, Mlp, Moe, PagedCache
-from fusedlib.ops import decode_attention, experts, grouped_topk, linear
+from fusedlib.ops.decode_attention import decode_attention
+from fusedlib.ops.experts import experts
+from fusedlib.ops.grouped_topk import grouped_topk
+from fusedlib.ops.linear import linear
 from fusedlib.reference.weights import Weight
 
 AllReduce = Callable[[Tensor], Tensor]

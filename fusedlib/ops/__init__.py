@@ -1,34 +1,33 @@
-"""The public functions: they check arguments, register with torch and pick a back end.
+"""One folder for each op: its public function, `reference.py`, `kernel.py` and `cases.py`.
 
-They serve inference: no gradient flows through them.
+The ops serve inference: no gradient flows through them.
 """
 
-from fusedlib.ops.activation import silu_mul_quant
-from fusedlib.ops.cache import rope_cache_
-from fusedlib.ops.decode_attention import decode_attention
-from fusedlib.ops.dispatch import BACKENDS, calls, choose_backend
-from fusedlib.ops.experts import experts
-from fusedlib.ops.fp8_linear import fp8_linear
-from fusedlib.ops.linear import linear
-from fusedlib.ops.norm import mla_norm_quant, rms_norm_quant
-from fusedlib.ops.rotary import qk_norm_rope, qk_norm_rope_, rope, rope_
-from fusedlib.ops.routing import grouped_topk
+from collections import Counter
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
-__all__ = [
-    "BACKENDS",
-    "calls",
-    "choose_backend",
-    "decode_attention",
-    "experts",
-    "fp8_linear",
-    "grouped_topk",
-    "linear",
-    "mla_norm_quant",
-    "qk_norm_rope",
-    "qk_norm_rope_",
-    "rms_norm_quant",
-    "rope",
-    "rope_",
-    "rope_cache_",
-    "silu_mul_quant",
-]
+OPS = {
+    "rms_norm_quant": ["rms_norm_quant"],
+    "rope": ["rope", "rope_"],
+    "grouped_topk": ["grouped_topk"],
+    "qk_norm_rope": ["qk_norm_rope", "qk_norm_rope_"],
+    "mla_norm_quant": ["mla_norm_quant"],
+    "rope_cache": ["rope_cache_"],
+    "silu_mul_quant": ["silu_mul_quant"],
+    "fp8_linear": ["fp8_linear"],
+    "linear": ["linear"],
+    "decode_attention": ["decode_attention"],
+    "experts": ["experts"],
+}
+"""Each op's folder, which is its fusion's name, and its public functions."""
+FOLDERS = {function: folder for folder, functions in OPS.items() for function in functions}
+
+calls: Counter[tuple[str, str]] = Counter()
+"""Executions by (fusion, back end). A CUDA graph counts once, when it is captured."""
+
+
+def find(function: str, file: str = "") -> Callable[..., Any]:
+    """A public function by its name, or its namesake in the op's "reference" or "kernel" file."""
+    return getattr(import_module(f"{__name__}.{FOLDERS[function]}.{file}".rstrip(".")), function)

@@ -1,7 +1,6 @@
 """Registering an op with torch, and finding the back end that serves a call."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -11,16 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlib.arguments import check_choice
 from fusedlib.errors import Unavailable
-from fusedlib.ops.arguments import check_choice
+from fusedlib.ops import calls, find
 from fusedlib.ops.replay import replaying
 
 BACKENDS = ("triton", "aiter", "reference")
 SHAPES = "shapes only"
 """The back end of a traced call, which allocates the outputs and computes nothing."""
-
-calls: Counter[tuple[str, str]] = Counter()
-"""Executions by (fusion, back end). A CUDA graph counts once, when it is captured."""
 
 _library = torch.library.Library("fusedlib", "FRAGMENT")
 
@@ -95,15 +92,10 @@ def _find(fusion: str, backend: str, device: torch.device) -> Callable[..., Any]
     if name == "triton":
         _require_triton(device)
     key = (fusion.rstrip("_"), name)
-    homes = {
-        "triton": f"fusedlib.kernels.{key[0]}",
-        "aiter": "fusedlib.peers.aiter",
-        "reference": "fusedlib.reference",
-    }
-    if fusion in ("linear", "decode_attention", "experts"):
-        folder = f"fusedlib.ops.{fusion}"
-        homes |= {"triton": f"{folder}.kernel", "reference": f"{folder}.reference"}
-    function = getattr(import_module(homes[name]), fusion)
+    if name == "aiter":
+        function = getattr(import_module("fusedlib.peers.aiter"), fusion)
+    else:
+        function = find(fusion, "kernel" if name == "triton" else name)
     if name != "triton":
         function = torch.no_grad()(function)
 

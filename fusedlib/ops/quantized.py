@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusedlib.arguments import check_choice, check_scalar_tensor, count, flag, with_leading
 from fusedlib.errors import InputError
-from fusedlib.ops.arguments import check_choice, check_scalar_tensor, count, flag, with_leading
 from fusedlib.reference.formats import FP8, MX_BLOCK, QUANTS, Format, Quantized
 
 MAX_WIDTH = 2**18

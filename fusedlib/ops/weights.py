@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlib.arguments import FLOATS, check_choice, check_rows, check_tensor, number
 from fusedlib.errors import InputError
-from fusedlib.ops.arguments import FLOATS, check_choice, check_rows, check_tensor, number
 from fusedlib.reference.formats import FP8
 from fusedlib.reference.weights import SCALINGS, Norm, Weight, scales_shape
 

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlib.ops.grouped_topk.reference import grouped_topk
+from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant
+from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant
+from fusedlib.ops.silu_mul_quant.reference import silu_mul_quant
 from fusedlib.peers import Adapter
 from fusedlib.peers.calls import RopeCache
 from fusedlib.peers.loading import loader, need
-from fusedlib.reference import activation, norm, routing
 
 OPTIONS = {
     "combo_kernels": True,  # independent work, such as q and k, shares one launch
@@ -192,12 +195,12 @@ def _rope_cache_adapter(*args: Any, **options: Any) -> Callable[[], Any]:
 
 
 ADAPTERS = {
-    "rms_norm_quant": {"inductor": _adapter(norm.rms_norm_quant)},
-    "mla_norm_quant": {"inductor": _adapter(norm.mla_norm_quant)},
+    "rms_norm_quant": {"inductor": _adapter(rms_norm_quant)},
+    "mla_norm_quant": {"inductor": _adapter(mla_norm_quant)},
     "rope": {"inductor": _adapter(rope)},
     "qk_norm_rope": {"inductor": _adapter(qk_norm_rope)},
     # Inductor fuses the stable sort, which makes it faster than a form with torch.topk.
-    "grouped_topk": {"inductor": _adapter(routing.grouped_topk)},
+    "grouped_topk": {"inductor": _adapter(grouped_topk)},
     "rope_cache": {"inductor": _rope_cache_adapter},
-    "silu_mul_quant": {"inductor": _adapter(activation.silu_mul_quant)},
+    "silu_mul_quant": {"inductor": _adapter(silu_mul_quant)},
 }

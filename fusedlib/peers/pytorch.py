@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from fusedlib.peers.calls import HALVES, Launch, Matmul, adapter
 from fusedlib.peers.loading import loader, need
-from fusedlib.reference.linear import BLOCK
+from fusedlib.reference.formats import BLOCK
 
 
 @loader("PyTorch")

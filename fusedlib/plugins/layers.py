@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlib import ops
+from fusedlib.ops.mla_norm_quant import mla_norm_quant
 from fusedlib.plugins.sites import Left, Report, Site
 from fusedlib.plugins.switches import Switches
 from fusedlib.reference.formats import Quantized
@@ -83,7 +83,7 @@ def rotate(
     offsets: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Call `ops.rope` or `ops.rope_` on an engine's tensors, whose heads may be flattened."""
+    """Call `rope` or `rope_` on an engine's tensors, whose heads may be flattened."""
     if not (tokens := positions.numel()):
         return query, key
     q, k = (x if x is None else x.view(tokens, -1, head_size) for x in (query, key))
@@ -118,7 +118,7 @@ def hook_latent_norms(
     def norm_q(original: Any, q: Tensor) -> Any:
         if (packed := latents()) is None:
             return original(q)
-        out, kv_normed.value = ops.mla_norm_quant(
+        out, kv_normed.value = mla_norm_quant(
             q, packed.narrow(-1, layer.q_lora_rank, layer.kv_lora_rank), q_norm.weight,
             kv_norm.weight, eps=q_norm.variance_epsilon, kv_eps=kv_norm.variance_epsilon,
             keep_normed=True, **options(),  # a sparse indexer reads the unquantised query

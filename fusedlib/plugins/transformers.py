@@ -13,13 +13,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
-from fusedlib import ops
 from fusedlib.engine.decoder import FAMILIES
 from fusedlib.engine.feed_forward import routing_options
 from fusedlib.engine.linear import BLOCK, EMULATED, FORMATS, Fp8Linear, Fp8Weight, fp8_gemm
 from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
 from fusedlib.ops.dispatch import check_backend
+from fusedlib.ops.grouped_topk import grouped_topk
+from fusedlib.ops.mla_norm_quant import mla_norm_quant
+from fusedlib.ops.qk_norm_rope import qk_norm_rope
+from fusedlib.ops.rms_norm_quant import rms_norm_quant
+from fusedlib.ops.rope import rope
 from fusedlib.plugins.sites import Left, Report, Site, chosen
 from fusedlib.reference.formats import Quantized
 
@@ -108,7 +112,7 @@ class Swap:
 
         def turn(x: Tensor, norm: Any, positions: Tensor, table: Tensor) -> Tensor:
             heads = x.transpose(1, 2)
-            out = ops.qk_norm_rope(
+            out = qk_norm_rope(
                 positions, heads.flatten(2), table, norm.weight, norm.weight,
                 num_q_heads=heads.shape[2], num_kv_heads=0, eps=norm.variance_epsilon,
                 backend=self._backend,
@@ -127,7 +131,7 @@ class Swap:
 
         def turn(style: str, q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> list[Any]:
             heads = q.transpose(1, 2), k.transpose(1, 2)
-            out: Any = ops.rope(positions, *heads, table, style=style, backend=self._backend)
+            out: Any = rope(positions, *heads, table, style=style, backend=self._backend)
             return [x.transpose(1, 2) for x in out]
 
         def pairs_to_halves(*args: Tensor) -> list[Tensor]:
@@ -157,7 +161,7 @@ class Swap:
             gate = gate.float() if wide else gate
             logits = functional.linear(hidden.flatten(0, -2).to(gate.dtype), gate)
             live = {"bias": router.e_score_correction_bias} if "bias" in options else {}
-            weights, ids = ops.grouped_topk(logits, **options | live, backend=self._backend)
+            weights, ids = grouped_topk(logits, **options | live, backend=self._backend)
             weights, ids = weights.to(gate.dtype), ids.long()
             found = (logits.float() if granite else logits, weights, ids)
             return found[::-1] if ids_first else found
@@ -170,7 +174,7 @@ class Swap:
             raise Left("no linear layer reads it, only routed experts")
 
         def forward(x: Tensor) -> Tensor:
-            out = ops.rms_norm_quant(
+            out = rms_norm_quant(
                 x.flatten(0, -2), norm.weight, eps=norm.variance_epsilon, **self._quantising
             )
             return _carrying(out, x)
@@ -190,7 +194,7 @@ class Swap:
         def queries(hidden: Any) -> Tensor:
             q, kv = (project(hidden) for project in projections)
             latent = kv.flatten(0, -2)[:, : attention.kv_lora_rank]
-            out, normed = ops.mla_norm_quant(
+            out, normed = mla_norm_quant(
                 q.flatten(0, -2), latent, q_norm.weight, kv_norm.weight,
                 eps=q_norm.variance_epsilon, kv_eps=kv_norm.variance_epsilon, **self._quantising,
             )  # fmt: skip

@@ -1,33 +1,10 @@
-"""SwiGLU's activation, and the quantisation that feeds the next GEMM."""
-
-from typing import Any
+"""SwiGLU's activation."""
 
 import torch
 from torch import Tensor
-
-from fusedlib.reference.formats import Quantized
-from fusedlib.reference.quant import format_for, quantize
 
 
 def silu_mul(x: Tensor, precision: torch.dtype = torch.float32) -> Tensor:
     """silu(gate) * up for x = gate | up, with the two roundings that eager PyTorch makes."""
     gate, up = x.to(precision).chunk(2, -1)
     return (torch.nn.functional.silu(gate).to(x.dtype).to(precision) * up).to(x.dtype)
-
-
-def silu_mul_quant(
-    x: Tensor,
-    *,
-    quant: str = "fp8_per_token",
-    scale: Tensor | None = None,
-    scale_ub: Tensor | None = None,
-    gated: bool = True,
-    keep_normed: bool = False,
-    precision: torch.dtype = torch.float32,
-    **format_options: Any,
-) -> Quantized:
-    """Quantise silu(gate) * up; or, if not `gated`, x itself. `normed` is what was quantised."""
-    y = silu_mul(x, precision) if gated else x
-    out = quantize(y, format_for(x, quant, **format_options), scale, scale_ub, precision)
-    normed = y.clone(memory_format=torch.contiguous_format) if keep_normed else None
-    return Quantized(out.values, out.scales, None, normed, out.format)

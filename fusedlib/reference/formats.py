@@ -7,6 +7,8 @@ from torch import Tensor
 
 QUANTS = ("fp8_static", "fp8_per_token", "fp8_per_group", "int8_per_token", "mxfp4")
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+BLOCK = 128
+"""The side of the square of weights that shares one block scale."""
 MX_BLOCK = 32
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 

@@ -5,16 +5,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from fusedlib.arguments import check_choice
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import check_new
 from fusedlib.evidence.model_records import MODEL_STUDIES
 from fusedlib.evidence.run import Run
-from fusedlib.fusions import FUSIONS, Fusion, find_fusion
+from fusedlib.fusions import Fusion
 from fusedlib.kernels import interpret_without_gpu
-from fusedlib.ops.arguments import check_choice
-from fusedlib.study.check import Kernel
+from fusedlib.ops.catalog import FUSIONS, find_fusion
+from fusedlib.study.checks.check import Kernel
+from fusedlib.study.checks.yours import YourStudy
 from fusedlib.study.parts import DEFAULT_PARTS, KERNEL_PARTS, PARTS, TIMED_PARTS, Study
-from fusedlib.study.yours import YourStudy
 
 __all__ = ["KERNEL_PARTS", "measure"]
 

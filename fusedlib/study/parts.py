@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusedlib import peers
+from fusedlib.arguments import check_choice, count
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import OURS, Bench, Check
@@ -22,17 +23,16 @@ from fusedlib.evidence.model_records import (
 )
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import Case, Fusion
-from fusedlib.ops import BACKENDS
-from fusedlib.ops.arguments import check_choice, count
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.bench import ROUNDS, TOKENS, Point, bench, host_cost
-from fusedlib.study.check import Kernel, backend_kernels, check
+from fusedlib.ops.dispatch import BACKENDS
+from fusedlib.study.benchmarks.bench import ROUNDS, TOKENS, Point, bench, host_cost
+from fusedlib.study.benchmarks.timing import copy_bandwidth
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import Kernel, backend_kernels, check
 from fusedlib.study.environment import default_device, environment
 from fusedlib.study.gpu_lock import gpu_turn
-from fusedlib.study.timing import copy_bandwidth
 
 if TYPE_CHECKING:
-    from fusedlib.study.model import ModelStudy, Record
+    from fusedlib.study.models.model import ModelStudy, Record
 
 KERNEL_PARTS = ("check", "bench")
 PARTS = (*KERNEL_PARTS, "step", "logits", "gsm8k", "serving", "overhead")
@@ -128,8 +128,8 @@ class Study:
 
     @cached_property
     def model(self) -> "ModelStudy":
-        from fusedlib.study.layer import LayerStudy  # transformers is slow to import
-        from fusedlib.study.model import ModelOptions, ModelStudy
+        from fusedlib.study.models.layer import LayerStudy  # transformers is slow to import
+        from fusedlib.study.models.model import ModelOptions, ModelStudy
 
         options, given = self.options, self._model_options
         if unknown := given.keys() - {field.name for field in fields(ModelOptions)}:

@@ -10,7 +10,7 @@ from fusedlib.paths import RECORDED_RUNS
 
 QUICK = ("--case", "Llama-3-8B", "--tokens", "1")
 KERNELS = """
-from fusedlib import reference
+from fusedlib.ops.rope import reference
 
 def right(positions, q, k, table):
     return reference.rope(positions, q, k, table)

@@ -2,10 +2,10 @@ import pytest
 import torch
 import transformers
 
-from fusedlib import reference
 from fusedlib.engine import Engine, Request, fused_ops, model_config, model_names, recording
 from fusedlib.engine.shapes import cut
 from fusedlib.errors import InputError, Unavailable
+from fusedlib.ops.rope import reference
 
 SMALL = {"device": "cpu", "context": 16}
 BILLIONS = {

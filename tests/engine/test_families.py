@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fusedlib import reference
 from fusedlib.engine import Engine, fused_ops, recording
 from fusedlib.engine.switches import PUBLIC_OPS
 from fusedlib.errors import InputError
+from fusedlib.ops import find
 from fusedlib.reference.formats import Format
 from fusedlib.reference.quant import quantize
 
@@ -76,5 +76,5 @@ def test_each_kernel_keeps_the_models_logits_or_is_refused(family, fusion, tiny,
 
 def test_out_of_place_ops_all_on_match_the_off_arm(family, tiny):
     engine = Engine(tiny(family), quant="fp8_per_group", **EXACT)
-    on = engine.arm({name: getattr(reference, name) for name in engine.fusions})
+    on = engine.arm({name: find(name, "reference") for name in engine.fusions})
     torch.testing.assert_close(on.logits(TOKENS), engine.arm().logits(TOKENS))

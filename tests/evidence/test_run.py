@@ -66,24 +66,26 @@ def test_a_run_is_stale_once_its_kernel_differs(run):
 @pytest.mark.parametrize(
     ("file", "old", "new", "changes"),
     [
-        ("rope.py", "In place, channels", "In place,\n\n    channels", False),
-        ("rope.py", "    wait(P)", "    wait(P)  # a comment", False),
-        ("quant_blocks.py", "0x200000", "0x100000", False),
-        ("rotary_blocks.py", "a * cos - b * sin", "a * cos + b * sin", True),
-        ("rotary_blocks.py", "work <= 2**16", "work <= 2**15", True),
-        ("target.py", "0x7FC0", "0x7FC1", True),
-        ("rope.py", "read = pick(", "read = tl.where(", False),
-        ("rope.py", "read = pick(is_q", "read = pick(~is_q", True),
+        ("ops/rope/kernel.py", "In place, channels", "In place,\n\n    channels", False),
+        ("ops/rope/kernel.py", "    wait(P)", "    wait(P)  # a comment", False),
+        ("kernels/quant_blocks.py", "0x200000", "0x100000", False),
+        ("kernels/rotary_blocks.py", "a * cos - b * sin", "a * cos + b * sin", True),
+        ("kernels/rotary_blocks.py", "work <= 2**16", "work <= 2**15", True),
+        ("kernels/target.py", "0x7FC0", "0x7FC1", True),
+        ("ops/rope/kernel.py", "read = pick(", "read = tl.where(", False),
+        ("ops/rope/kernel.py", "read = pick(is_q", "read = pick(~is_q", True),
     ],
 )
 def test_the_fingerprint_follows_only_the_code_that_a_kernel_uses(
     tmp_path, file, old, new, changes
 ):
-    kernels = shutil.copytree(PACKAGE / "kernels", tmp_path / "kernels")
+    kernels = shutil.copytree(PACKAGE, tmp_path / "fusedlib")
     source = (kernels / file).read_text()
     assert old in source
     (kernels / file).write_text(source.replace(old, new))
-    assert (source_hash(kernels / "rope.py", kernels) != built_in_hash("rope")) == changes
+    assert (
+        source_hash(kernels / "ops/rope/kernel.py", kernels) != built_in_hash("rope")
+    ) == changes
 
 
 def test_the_recorded_runs_open_and_none_is_stale():

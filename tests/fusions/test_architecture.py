@@ -9,11 +9,11 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 import fusedlib as fl
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.fusions import FUSIONS
 from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.configs import read_config
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.check import backend_kernels, check_one
+from fusedlib.ops.catalog import FUSIONS
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import backend_kernels, check_one
 
 DENSE = {"model_type": "qwen3", "hidden_size": 192, "intermediate_size": 320, "head_dim": 48}
 DENSE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "num_hidden_layers": 2}

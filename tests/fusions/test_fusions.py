@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from fusedlib.errors import InputError
-from fusedlib.fusions import FUSIONS, Case
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.check import backend_kernels, check, check_one
+from fusedlib.fusions import Case
+from fusedlib.ops.catalog import FUSIONS
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import backend_kernels, check, check_one
 
 CASES = [
     pytest.param(fusion, case, id=f"{fusion.name}-{case.name}")

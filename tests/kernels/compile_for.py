@@ -12,9 +12,9 @@ import triton
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from fusedlib.fusions import FUSIONS
 from fusedlib.kernels.decode_attention import decode_attention
 from fusedlib.ops import dispatch
+from fusedlib.ops.catalog import FUSIONS
 
 
 class Offline:

@@ -12,8 +12,8 @@ from compile_for import Offline
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from fusedlib.fusions import FUSIONS
 from fusedlib.ops import dispatch
+from fusedlib.ops.catalog import FUSIONS
 from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 
 # Rules step at powers of two, and Triton specialises on 1 and on multiples of 16.

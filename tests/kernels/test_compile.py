@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from fusedlib.fusions import FUSIONS
+from fusedlib.ops.catalog import FUSIONS
 
 KERNELS = {*FUSIONS, "decode_attention"}
 SHARED_KIB = {

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 import fusedlib as fl
 from fusedlib.kernels import watch
 from fusedlib.ops import calls
-from fusedlib.study.timing import Graph
+from fusedlib.study.benchmarks.timing import Graph
 
 pytestmark = pytest.mark.gpu
 FIVE = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from fusedlib.fusions import FUSIONS
+from fusedlib.ops.catalog import FUSIONS
 
 MOST_KERNELS = {
     "rms_norm_quant": 6, "mla_norm_quant": 6, "rope": 4, "qk_norm_rope": 4, "rope_cache": 4,

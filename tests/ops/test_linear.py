@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import fusedlib as fl
-from fusedlib import reference
 from fusedlib.fusions.fusion import Case
 from fusedlib.ops import calls
+from fusedlib.ops.fp8_linear import reference
 from fusedlib.peers import pytorch
 from fusedlib.peers.calls import Matmul
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.check import check_one
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import check_one
 
 LINEAR = fl.FUSIONS["fp8_linear"]
 

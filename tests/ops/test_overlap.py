@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedlib as fl
-from fusedlib import reference
 from fusedlib.kernels import Launch
 from fusedlib.ops import replay
 from fusedlib.ops.overlap import check_apart, overlap_finder
+from fusedlib.ops.rope import reference
 
 MEMORY = torch.zeros(1024, dtype=torch.uint8)
 

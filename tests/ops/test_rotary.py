@@ -5,8 +5,8 @@ from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as gptj_
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import fusedlib as fl
-from fusedlib import reference
-from fusedlib.kernels.rope import rope as rope_kernel
+from fusedlib.ops.rope import reference
+from fusedlib.ops.rope.kernel import rope as rope_kernel
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from fusedlib import reference
+from fusedlib.ops.grouped_topk import reference
 from fusedlib.peers.aiter import library
 from fusedlib.reference.formats import Format, spread
+from fusedlib.reference.norm import rms_norm as plain_rms_norm
 from fusedlib.reference.quant import quantize, split_groups
 from fusedlib.reference.rotary import rotate
 
@@ -209,7 +210,7 @@ def rope_cached_positions_2c_fwd_inplace(input_x, input_y, *rest):
 
 
 def norm_then_turn(x, weight, eps, positions, table, neox):
-    y = reference.norm.rms_norm(x, weight, eps)
+    y = plain_rms_norm(x, weight, eps)
     return rotate(positions, y.float(), table, "neox" if neox else "gptj").to(x.dtype)
 
 

@@ -5,10 +5,10 @@ import fusedlib as fl
 from fusedlib import peers
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.model_records import FIRST_FIVE
-from fusedlib.fusions import FUSIONS
+from fusedlib.ops.catalog import FUSIONS
 from fusedlib.peers import inductor, sglang
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.check import check_one
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import check_one
 
 ARMS = [(name, arm) for name in FUSIONS for arm in peers.adapters(name)]
 

@@ -5,13 +5,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fusedlib as fl
-from fusedlib import reference
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.model_records import FIRST_FIVE
-from fusedlib.fusions import FUSIONS
+from fusedlib.ops.catalog import FUSIONS
+from fusedlib.ops.rope import reference
 from fusedlib.peers import aiter
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.check import backend_kernels, check, check_one
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import backend_kernels, check, check_one
 
 CPU = torch.device("cpu")
 P = torch.tensor([1.0, -2.0, 4.0, -8.0])

@@ -8,13 +8,15 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from fusedlib import InputError, ops, reference, rope_table
+from fusedlib import InputError, ops, rope_table
 from fusedlib.fusions import judges
+from fusedlib.ops.rms_norm_quant import reference
 from fusedlib.plugins import compile as plugin
 from fusedlib.plugins.compile import FusionPass
 from fusedlib.reference.formats import Format, Quantized
+from fusedlib.reference.norm import rms_norm as plain_rms_norm
 from fusedlib.reference.quant import quantize
-from fusedlib.study.block import SITES, Block
+from fusedlib.study.benchmarks.block import SITES, Block
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -108,7 +110,7 @@ def static(y, scale):
 NORMS = {
     "transformers": llama_norm,
     "torch": lambda x, w, eps: functional.rms_norm(x, w.shape, w, eps),
-    "reference": reference.norm.rms_norm,
+    "reference": plain_rms_norm,
     "gemma": gemma_norm,
     "dividing": dividing_norm,
 }

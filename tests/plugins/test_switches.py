@@ -7,7 +7,7 @@ import pytest
 from fusedlib import ops
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import FIRST_FIVE
-from fusedlib.fusions import FUSIONS
+from fusedlib.ops.catalog import FUSIONS
 from fusedlib.plugins.sites import Report, Site
 from fusedlib.plugins.switches import read_switches
 

@@ -10,8 +10,8 @@ from vllm import envs
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from fusedlib.study.secrets import Secrets
-from fusedlib.study.server import Server
+from fusedlib.study.serving.secrets import Secrets
+from fusedlib.study.serving.server import Server
 from tests.doc_blocks import launches
 
 LAUNCHES = launches("vllm")

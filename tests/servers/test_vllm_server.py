@@ -12,9 +12,9 @@ from tiny import VOCAB, write_qwen3
 from fusedlib.errors import FusedlibError
 from fusedlib.evidence.run import load_run
 from fusedlib.evidence.summary import Summary
-from fusedlib.study.secrets import Secrets
-from fusedlib.study.server import Server
-from fusedlib.study.servers import compare_servers
+from fusedlib.study.serving.secrets import Secrets
+from fusedlib.study.serving.server import Server
+from fusedlib.study.serving.servers import compare_servers
 
 PROMPTS = ["w1 w2 w3 w4 w5", "w9 w8 w70", "w200 w17 w33 w90 w141 w6 w250"]
 TOKENS = 16

@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from fusedlib import reference
+from fusedlib.ops.rms_norm_quant import reference
 from fusedlib.reference.formats import E2M1
+from fusedlib.reference.norm import rms_norm as plain_rms_norm
 
 
 @triton.jit
@@ -51,7 +52,7 @@ def any_format(x, weight, *, eps, quant, fp8_dtype, fault=""):
     out = reference.rms_norm_quant(x, weight, eps=eps, quant=quant, fp8_dtype=dtype)
     if fault != "ties away from zero":
         return out.values.view(torch.uint8).view(out.format.dtype), out.scales
-    y = reference.norm.rms_norm(x, weight, eps) / out.group_scales().repeat_interleave(32, 1)
+    y = plain_rms_norm(x, weight, eps) / out.group_scales().repeat_interleave(32, 1)
     sizes = y.new_tensor(E2M1)
     codes = torch.bucketize(y.abs().nan_to_num(0), (sizes[1:] + sizes[:-1]) / 2, right=True)
     codes = (codes + 8 * y.signbit()).to(torch.uint8)

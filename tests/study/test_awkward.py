@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fusedlib as fl
-from fusedlib.study.awkward import AWKWARD, PLAIN, TARGETED
+from fusedlib.study.checks.awkward import AWKWARD, PLAIN, TARGETED
 
 CPU = torch.device("cpu")
 

@@ -14,11 +14,12 @@ import triton
 import triton.language as tl
 
 import fusedlib as fl
-from fusedlib import reference
-from fusedlib.study.adapting import Adapted
-from fusedlib.study.awkward import PLAIN
-from fusedlib.study.check import check_one
-from fusedlib.study.worker import Worker
+from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant as plain_mla_norm_quant
+from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant as plain_rms_norm_quant
+from fusedlib.study.checks.adapting import Adapted
+from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.check import check_one
+from fusedlib.study.checks.worker import Worker
 from tests.study.faulty_kernels import norm
 
 NORM = fl.FUSIONS["rms_norm_quant"]
@@ -27,7 +28,7 @@ check = partial(fl.check, "rms_norm_quant", cases=[CASE], tokens=[3])
 
 
 def right(x, w, eps, residual=None):
-    out = reference.rms_norm_quant(x, w, eps=eps, residual=residual)
+    out = plain_rms_norm_quant(x, w, eps=eps, residual=residual)
     return out.values, out.scales[:, 0], out.residual
 
 
@@ -38,7 +39,7 @@ def outcome(function, case=CASE, fusion=NORM):
 
 def test_a_kernel_is_offered_the_fp8_type_of_its_device(monkeypatch):
     def typed(x, w, eps, residual, fp8_dtype):
-        out = reference.rms_norm_quant(x, w, eps=eps, residual=residual, fp8_dtype=fp8_dtype)
+        out = plain_rms_norm_quant(x, w, eps=eps, residual=residual, fp8_dtype=fp8_dtype)
         return out.values, out.scales, out.residual
 
     monkeypatch.setattr("fusedlib.reference.quant._on_gfx94", lambda x: True)
@@ -55,7 +56,7 @@ def in_place(x, weight, residual, eps):
     [
         right,
         in_place,
-        reference.rms_norm_quant,
+        plain_rms_norm_quant,
         lambda *args, **options: fl.rms_norm_quant(*args, **options),
         lambda x, weight, /, residual, *, eps, gemma, block=8: right(x, weight, eps, residual),
     ],
@@ -66,7 +67,7 @@ def test_a_kernel_may_be_written_in_any_natural_way(function):
 
 def test_mla_may_return_one_flat_tuple():
     def flat(q, kv, q_weight, kv_weight, **options):
-        out, kv = reference.mla_norm_quant(q, kv, q_weight, kv_weight, **options)
+        out, kv = plain_mla_norm_quant(q, kv, q_weight, kv_weight, **options)
         return out.values, out.scales, kv
 
     assert outcome(flat, "DeepSeek-R1", fl.FUSIONS["mla_norm_quant"]).status == "passed"

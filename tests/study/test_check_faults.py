@@ -8,8 +8,8 @@ import torch
 
 import fusedlib as fl
 from fusedlib.paths import PACKAGE
-from fusedlib.study.adapting import Adapted
-from fusedlib.study.worker import Worker
+from fusedlib.study.checks.adapting import Adapted
+from fusedlib.study.checks.worker import Worker
 from tests.study.faulty_kernels import any_format, norm, rope_in_place, route
 
 ROW = {"width": 512, "quant": "fp8_per_token", "add": False}

@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from fusedlib.errors import InputError
-from fusedlib.study.gsm8k import PROBLEMS, answer_problems, read_problems
+from fusedlib.study.models.gsm8k import PROBLEMS, answer_problems, read_problems
 
 pytest.importorskip("lm_eval")
 

@@ -2,8 +2,8 @@ import pytest
 
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import CHAIN
-from fusedlib.study import model
 from fusedlib.study.measure import measure
+from fusedlib.study.models import model
 
 SMALL = {"model": "tiny-Qwen3", "logit_prompts": 1}
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fusedlib.errors import Unavailable
-from fusedlib.fusions import FUSIONS
-from fusedlib.study.check import check_one
-from fusedlib.study.layouts import COMPILED, measure_layouts, points
+from fusedlib.ops.catalog import FUSIONS
+from fusedlib.study.benchmarks.layouts import COMPILED, measure_layouts, points
+from fusedlib.study.checks.check import check_one
 
 
 def test_every_fusion_is_timed_in_four_layouts_on_shapes_that_are_no_case_of_its_own():

@@ -4,11 +4,11 @@ import pytest
 import torch
 import transformers
 
-from fusedlib import reference
 from fusedlib.engine import Engine, fused_ops
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.accuracy import logits_verdict
-from fusedlib.study.logits import divergence, measure_logits
+from fusedlib.ops.rope import reference
+from fusedlib.study.models.logits import divergence, measure_logits
 
 TINY = transformers.LlamaConfig(
     vocab_size=128,

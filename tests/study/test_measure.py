@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedlib as fl
-from fusedlib import reference
+from fusedlib.ops.rope import reference
 from fusedlib.study.parts import Study
 
 QUICK = {"cases": ["Llama-3-8B"], "tokens": [1], "backend": "reference"}
@@ -73,7 +73,7 @@ def test_a_kernel_that_is_wrong_on_plain_input_goes_into_no_model():
 
 
 def test_a_crash_in_a_later_part_is_a_failure_and_keeps_the_checks(monkeypatch):
-    monkeypatch.setattr("fusedlib.study.yours._records_there", lambda *_: os._exit(3))
+    monkeypatch.setattr("fusedlib.study.checks.yours._records_there", lambda *_: os._exit(3))
     run = fl.measure(
         "rope", reference.rope, parts=["check", "logits"], cases=["GPT-J-6B"], tokens=[1]
     )
@@ -86,7 +86,7 @@ def test_only_the_cases_that_a_kernel_serves_are_timed_and_it_is_the_arm_yours(m
 
     def bench_there(study, served):
         from fusedlib.evidence.kernel_records import Timing
-        from fusedlib.study import yours
+        from fusedlib.study.checks import yours
 
         study._copy_bandwidth = lambda: 1.0
         yours.bench = lambda points: [
@@ -98,7 +98,7 @@ def test_only_the_cases_that_a_kernel_serves_are_timed_and_it_is_the_arm_yours(m
     def neox(positions, q, k, table):
         return reference.rope(positions, q, k, table)
 
-    monkeypatch.setattr("fusedlib.study.yours._bench_there", bench_there)
+    monkeypatch.setattr("fusedlib.study.checks.yours._bench_there", bench_there)
     monkeypatch.setattr(Study, "_require_gpu", lambda _: None)
     run = fl.measure(
         "rope", neox, parts=["bench"], cases=["DeepSeek-V2-Lite", "Llama-3-8B"], tokens=[2]

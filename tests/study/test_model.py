@@ -2,13 +2,13 @@ import pytest
 import torch
 import transformers
 
-from fusedlib import reference
 from fusedlib.engine import Engine, fused_ops
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.speed import serving_verdict
 from fusedlib.evidence.workload import Workload
-from fusedlib.study import gsm8k
-from fusedlib.study.model import ModelOptions, ModelStudy, measure_serving
+from fusedlib.ops.rope import reference
+from fusedlib.study.models import gsm8k
+from fusedlib.study.models.model import ModelOptions, ModelStudy, measure_serving
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine with no GPU")
 

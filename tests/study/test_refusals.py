@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.study.block import measure_block
+from fusedlib.study.benchmarks.block import measure_block
+from fusedlib.study.checks.worker import Worker
 from fusedlib.study.gpu_lock import gpu_turn
-from fusedlib.study.servers import compare_servers
-from fusedlib.study.worker import Worker
+from fusedlib.study.serving.servers import compare_servers
 
 
 def test_on_windows_checks_take_no_lock_and_what_needs_posix_says_so(monkeypatch):

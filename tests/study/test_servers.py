@@ -20,9 +20,9 @@ from fusedlib.cli import serve
 from fusedlib.evidence.summary import Summary
 from fusedlib.evidence.workload import Workload
 from fusedlib.report.summary import summary_document
-from fusedlib.study.secrets import Secrets
-from fusedlib.study.server import Server
-from fusedlib.study.servers import compare_servers
+from fusedlib.study.serving.secrets import Secrets
+from fusedlib.study.serving.server import Server
+from fusedlib.study.serving.servers import compare_servers
 
 MOCK = Path(__file__).with_name("mock_server.py")
 PROMPTS = 3
@@ -179,7 +179,7 @@ def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
 
 
 def test_a_server_that_ignores_the_request_to_stop_is_killed(mock, compare, monkeypatch):
-    monkeypatch.setattr("fusedlib.study.server._GRACE_SECONDS", 0.5)
+    monkeypatch.setattr("fusedlib.study.serving.server._GRACE_SECONDS", 0.5)
     assert compare(mock(), mock("--fault", "stubborn"), rounds=1).serving
 
 

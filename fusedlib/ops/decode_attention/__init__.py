@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.errors import InputError
-from fusedlib.ops.arguments import (
+from fusedlib.arguments import (
     FLOATS,
     INDICES,
     as_writable_tokens,
@@ -17,6 +16,7 @@ from fusedlib.ops.arguments import (
     flag,
     number,
 )
+from fusedlib.errors import InputError
 from fusedlib.ops.dispatch import SHAPES, implementation, register
 from fusedlib.ops.overlap import check_apart
 from fusedlib.reference.formats import FP8

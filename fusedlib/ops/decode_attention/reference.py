@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fusedlib.reference import rms_norm
-from fusedlib.reference.cache import write_cache
+from fusedlib.ops.rope_cache.reference import write_cache
+from fusedlib.reference.norm import rms_norm
 from fusedlib.reference.rotary import rotate
 
 

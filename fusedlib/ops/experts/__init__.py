@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlib.arguments import check_rows, flag, number
 from fusedlib.errors import InputError
-from fusedlib.ops.arguments import check_rows, flag, number
 from fusedlib.ops.dispatch import implementation, register
 from fusedlib.ops.weights import as_weight, check_weight, checked_norm, norm_fields
 from fusedlib.reference.weights import Norm, Weight

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.errors import InputError
-from fusedlib.ops.arguments import (
+from fusedlib.arguments import (
     FLOATS,
     as_tokens,
     check_choice,
@@ -15,10 +14,11 @@ from fusedlib.ops.arguments import (
     flag,
     with_leading,
 )
-from fusedlib.ops.dispatch import SHAPES, calls, choose_backend, implementation, register
-from fusedlib.peers import gemm
-from fusedlib.reference.formats import FP8
-from fusedlib.reference.linear import BLOCK
+from fusedlib.errors import InputError
+from fusedlib.ops import calls
+from fusedlib.ops.dispatch import SHAPES, choose_backend, implementation, register
+from fusedlib.ops.fp8_linear import library
+from fusedlib.reference.formats import BLOCK, FP8
 
 KERNEL_TOKENS = 64
 """The most tokens that the Triton kernel serves. Beyond them, arithmetic starts to matter."""
@@ -84,7 +84,7 @@ def _fp8_linear(
     run = implementation("fp8_linear", backend, device, shapes)
     triton = backend != SHAPES and choose_backend(device, backend)[0] == "triton"
     if triton and len(values) > KERNEL_TOKENS:
-        run = gemm.fp8_linear
+        run = library.fp8_linear
         calls["fp8_linear", "library"] += 1
     y = run(values, scales, weight, weight_scales, bias=bias, out_dtype=out_dtype, gated=gated)
     return with_leading(y, leading)

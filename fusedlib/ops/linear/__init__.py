@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.errors import InputError
-from fusedlib.ops.arguments import (
+from fusedlib.arguments import (
     FLOATS,
     as_tokens,
     check_choice,
@@ -15,6 +14,7 @@ from fusedlib.ops.arguments import (
     number,
     with_leading,
 )
+from fusedlib.errors import InputError
 from fusedlib.ops.dispatch import implementation, register
 from fusedlib.ops.weights import as_weight, check_weight, checked_norm, norm_fields
 from fusedlib.reference.weights import Norm, Weight

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedlib.reference import rms_norm
+from fusedlib.reference.norm import rms_norm
 from fusedlib.reference.weights import Norm, Weight
 
 

@@ -10,6 +10,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
 from fusedlib.errors import InputError
+from fusedlib.ops import find
 from fusedlib.plugins.compile.graph import aten, equal, is_alias, same_shape, value
 from fusedlib.plugins.sites import Left
 
@@ -45,6 +46,7 @@ class Editor:
 
     def fused(self, name: str, *args: Any, eps: float | Node) -> Node:
         """Call one of fusedlib's ops. `args` are its arguments less eps and the back end."""
+        find(name)  # importing an op registers it
         op = getattr(torch.ops.fusedlib, name).default
         at = [argument.name for argument in op._schema.arguments].index("eps")
         op = _with_tensor_eps(op, at) if isinstance(eps, Node) else op

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib import ops
+from fusedlib.ops.qk_norm_rope import qk_norm_rope_
+from fusedlib.ops.rope import rope_
 from fusedlib.plugins.layers import (
     around,
     check_plain_norms,
@@ -36,7 +37,7 @@ def rope(layer: Any, backend: str) -> bool:
                 warnings.warn("fusedlib leaves RoPE that also writes the KV cache", stacklevel=2)
             return original(positions, query, key, offsets, fused_set_kv_buffer_arg)
         return rotate(
-            ops.rope_, positions, query, key, table(), layer.head_size, offsets, style=style,
+            rope_, positions, query, key, table(), layer.head_size, offsets, style=style,
             backend=backend,
         )  # fmt: skip
 
@@ -51,7 +52,7 @@ def qk_norm_rope(layer: Any, backend: str) -> bool:
     table, style = rope_inputs(layer.rotary_emb)
 
     def split(qkv: Tensor, positions: Tensor) -> Any:
-        ops.qk_norm_rope_(
+        qk_norm_rope_(
             positions, qkv, table(), layer.q_norm.weight, layer.k_norm.weight,
             num_q_heads=layer.num_heads, num_kv_heads=layer.num_kv_heads,
             eps=layer.q_norm.variance_epsilon, style=style, backend=backend,

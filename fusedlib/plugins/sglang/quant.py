@@ -8,7 +8,7 @@ from sglang.srt.layers.layer_boundary import get_attn_tp_context
 from sglang.srt.utils.aiter import use_aiter
 from torch import Tensor
 
-from fusedlib import ops
+from fusedlib.ops.rms_norm_quant import rms_norm_quant as fused_rms_norm_quant
 from fusedlib.plugins.layers import Slot, around, check_plain_norms, definer, hook_latent_norms
 from fusedlib.plugins.sites import Left
 from fusedlib.reference.formats import Quantized
@@ -51,7 +51,7 @@ def _hook_norm(norm: Any, linear: Any, options: dict[str, Any]) -> None:
     ) -> Any:
         if residual is not None and post_residual_addition is not None:
             residual = residual + post_residual_addition
-        out = ops.rms_norm_quant(
+        out = fused_rms_norm_quant(
             x, norm.weight, eps=norm.variance_epsilon, residual=residual, keep_normed=True,
             **_with_scale(options, linear),
         )  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.layers.moe import topk
 from torch import Tensor
 
-from fusedlib import ops
+from fusedlib.ops.grouped_topk import grouped_topk as fused_grouped_topk
 from fusedlib.plugins.sites import Left
 
 
@@ -32,7 +32,7 @@ def grouped_topk(layer: Any, backend: str) -> bool:
     )
 
     def route(hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool) -> Any:
-        return ops.grouped_topk(
+        return fused_grouped_topk(
             gating_output, top_k=routed, scoring=scoring, bias=config.correction_bias,
             num_groups=config.num_expert_group if grouped else 1,
             topk_groups=config.topk_group if grouped else 1, renormalize=renormalize,

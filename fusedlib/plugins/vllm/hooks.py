@@ -9,8 +9,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
 
-from fusedlib import ops
-from fusedlib.ops.routing import MAX_EXPERTS
+from fusedlib.ops.grouped_topk import MAX_EXPERTS
+from fusedlib.ops.grouped_topk import grouped_topk as fused_grouped_topk
+from fusedlib.ops.rope import rope as fused_rope
+from fusedlib.ops.rope import rope_
 from fusedlib.plugins.layers import (
     Slot,
     around,
@@ -44,7 +46,7 @@ def rope(layer: Any, backend: str) -> bool:
             table = table.gather(0, positions[axes].T).contiguous()  # a row for each token
             positions = torch.arange(len(table), device=table.device)
         return rotate(
-            ops.rope_ if mutate else ops.rope, positions, query, key, table, layer.head_size,
+            rope_ if mutate else fused_rope, positions, query, key, table, layer.head_size,
             offsets, style=style, backend=backend,
         )  # fmt: skip
 
@@ -80,7 +82,7 @@ def grouped_topk(runner: Any, backend: str) -> bool:
         raise Left("aiter fills in its shared experts")
 
     def route(hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any) -> Any:
-        return ops.grouped_topk(
+        return fused_grouped_topk(
             router_logits, top_k=router.top_k, scoring=router.scoring_func, num_groups=groups,
             topk_groups=getattr(router, "topk_group", 1), renormalize=router.renormalize,
             bias=getattr(router, "e_score_correction_bias", None),

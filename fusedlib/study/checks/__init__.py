@@ -1,0 +1,1 @@
+"""Correctness: a kernel against its oracle, and why it fails."""
