@@ -35,6 +35,8 @@ def rewritten(function, *inputs, dynamic=False, **options):
     fuse = FusionPass(**options)
     fuse(module.graph)
     module.graph.lint()
+    sizes = [node for node in module.graph.nodes if type(node.meta.get("val")) is int]
+    assert not sizes, "Inductor stops at a node whose value is a plain number"
     module.recompile()
     return module, fuse.report
 
@@ -113,6 +115,9 @@ NORMS = {
     "reference": plain_rms_norm,
     "gemma": gemma_norm,
     "dividing": dividing_norm,
+    "gemma 4": lambda x, w, eps: (
+        (h := x.float()) * (h.pow(2).mean(-1, keepdim=True) + eps).pow(-0.5) * w.float()
+    ).type_as(x),
 }
 QUANTISERS = {
     "per token": (per_token, Format("fp8_per_token")),
@@ -136,7 +141,7 @@ def assert_right(codes, scales, x, w, format=Format("fp8_per_token"), **inputs):
     assert [finding.detail for finding in findings if finding.error > 1] == []
 
 
-@pytest.mark.parametrize(("name", "eps"), [*zip(NORMS, [1e-6, 1e-5, 0, 0.37, 2], strict=True)])
+@pytest.mark.parametrize(("name", "eps"), [*zip(NORMS, [1e-6, 1e-5, 0, 0.37, 2, 1], strict=True)])
 def test_each_way_to_write_a_norm_is_fused_with_its_eps(name, eps):
     x, w = rand(2, 3, 256), rand(256)
     module, report = rewritten(lambda x, w: per_token(NORMS[name](x, w, eps)), x, w)
@@ -322,7 +327,7 @@ def _swapped(x):
     ("why", "turn"),
     [
         ("repeat in both halves", lambda y, a: y * a[:, :1].cos() + _swapped(y) * a[:, :1].sin()),
-        ("head to head", lambda y, a: y * a.cos() + _swapped(y) * a.sin()),
+        ("same angles for every head", lambda y, a: y * a.cos() + _swapped(y) * a.sin()),
         ("no RMSNorm", lambda y, a: (z := y * 2) * a[:, :1] + _swapped(z) * a[:, 1:2]),
         ("shows no", lambda y, a: y * a[:, :1] + torch.cat([y[..., 16:], -y[..., :16]], -1) * a),
     ],
@@ -368,6 +373,7 @@ def quantise_norm_readers(model):
         ("llama", {}, (2, 5), {"rms_norm_quant": 10}),
         ("qwen3", {}, (2, 5), {"rms_norm_quant": 10, "qk_norm_rope": 4}),
         ("qwen3", {}, (1, 1), {"rms_norm_quant": 10, "qk_norm_rope": 4}),
+        ("gemma3_text", {}, (2, 4), {"rms_norm_quant": 10, "qk_norm_rope": 4}),
         (
             "glm4_moe",
             {"use_qk_norm": True, "first_k_dense_replace": 2},
@@ -388,7 +394,8 @@ def test_transformers_own_modules_are_fused(model_type, fields, shape, fused):
     out, count = launches(module, ids, positions)
     assert {name: [s.fusion for s in report.fused].count(name) for name in fused} == fused
     assert count == 4 + fused.get("qk_norm_rope", 0)
-    assert sum("rsqrt" in str(node.target) for node in module.graph.nodes) == 1  # the final norm
+    unfused = 5 if model_type == "gemma3_text" else 1  # the final norm, and those after a block
+    assert sum("rsqrt" in str(node.target) for node in module.graph.nodes) == unfused
     torch.testing.assert_close(out, hidden(ids, positions), rtol=1e-4, atol=1e-4)
 
 
@@ -412,6 +419,17 @@ def test_torch_compile_runs_our_ops_at_every_size_and_keeps_each_models_eps(devi
     assert "rms_norm_quant: fused 5 (layers.0.self_attn.q_proj, " in str(fuse.report)
     assert "qk_norm_rope: fused 2 (layers.0.self_attn, " in str(fuse.report)
     assert "RMSNorm: left 1 (norm): " in str(fuse.report)
+
+
+def test_a_stock_model_compiles_with_default_settings(device):
+    """Static shapes, a KV cache, and parameters that require gradients."""
+    config = pretrained_shape("qwen3", num_hidden_layers=1).config
+    model, fuse = transformers.Qwen3ForCausalLM(config).to(device).eval(), FusionPass()
+    ids = torch.randint(96, (2, 5), device=device)
+    compiled = torch.compile(model, options=fuse.options | {"cpp.vec_isa_ok": False})
+    out, count = launches(compiled, ids)
+    assert count == 2
+    torch.testing.assert_close(out.logits, model(ids).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_a_cached_graph_is_reused_only_on_request_and_for_the_same_code(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def find_norm(y: Node) -> Norm | None:
 
 def statistic(root: Any) -> tuple[Node, Any] | None:
     """x and eps, if a node is the square root of mean(x ** 2) + eps, or its inverse."""
-    if not calls(root, aten.rsqrt, aten.sqrt):
+    if not _root_sign(root):
         return None
     for mean, eps in [*operands(root.args[0], aten.add), (root.args[0], 0.0)]:
         squares = peel(_averaged(peel(mean)))
@@ -77,7 +77,7 @@ def _inverse_rms(x: Node, scaled: Node, factor: Any, power: int) -> tuple[Node, 
     if calls(root, aten.reciprocal):
         root, power = peel(root.args[0]), -power
     found = statistic(root)
-    if not found or power != (1 if calls(root, aten.rsqrt) else -1):
+    if not found or power != -_root_sign(root):
         return None
     measured, eps = found
     widths = [value(node).shape[-1] for node in (measured, scaled)]
@@ -89,6 +89,13 @@ def _inverse_rms(x: Node, scaled: Node, factor: Any, power: int) -> tuple[Node, 
     if eps.op == "placeholder" and isinstance(given, Tensor) and given.is_cpu and not given.dim():
         return root, eps
     raise Left("eps is a tensor")
+
+
+def _root_sign(node: Any) -> int:
+    """1 for a square root, -1 for its inverse, and 0 for anything else."""
+    if calls(node, aten.pow) and node.args[1] in (0.5, -0.5):
+        return round(2 * node.args[1])
+    return calls(node, aten.sqrt) - calls(node, aten.rsqrt)
 
 
 def _averaged(node: Any) -> Node | None:

@@ -53,7 +53,12 @@ def norm_rope(editor: Editor, result: Node) -> bool:
     if not norm or not equal(norm.shape[-1], width):
         raise Left("no RMSNorm over each head comes just before it")
     editor.seen.add(norm.root)
+    x: Any = norm.x
     shape = value(y).shape
+    if calls(x, aten.permute, aten.transpose) and same_shape(value(x).shape, shape):
+        if is_last((inner := _order(x))[-1], x):  # Gemma-3 puts heads first, and norms after that
+            x, order = x.args[0], [inner[dim] for dim in order]
+            shape = value(x).shape
     if len(shape) < 3 or not all(isinstance(editor.size(n), int) for n in shape[-2:]):
         raise Left("its heads are missing, or their number or size is dynamic")
     if norm.root in upstream([norm.weight, turn.cos, turn.sin]):
@@ -62,7 +67,7 @@ def norm_rope(editor: Editor, result: Node) -> bool:
     check_precision(result, inputs, value(norm.x).dtype)
 
     positions, table = _angles(editor, turn, shape, order, value(norm.x).dtype)
-    x = editor.rows(norm.x, [*shape[:-2], shape[-2] * width])
+    x = editor.rows(x, [*shape[:-2], shape[-2] * width])
     weight = editor.rows(norm.weight, [width])
     arguments = (positions, x, table, weight, weight, int(shape[-2]), 0, "neox")
     out = editor.reshape(editor.fused("qk_norm_rope", *arguments, eps=norm.eps), shape)
@@ -155,8 +160,10 @@ def _angles(
     cos, sin, half = turn.cos, turn.sin, turn.half
     given = [*[1] * (len(order) - value(cos).dim()), *value(cos).shape]
     rows = [given[order.index(dim)] for dim in range(len(order) - 1)]
-    if not same_shape(value(cos).shape, value(sin).shape) or not equal(rows[-1], 1):
-        raise Left("its angles differ from head to head")
+    if not same_shape(value(cos).shape, value(sin).shape):
+        raise Left("its cos and sin have different shapes")
+    if not equal(rows[-1], 1):
+        raise Left("the op needs [tokens, heads, head_dim], with the same angles for every head")
     doubled = equal(given[-1], 2 * half) and _repeats(cos) and _repeats(sin)
     if not doubled and not equal(given[-1], half):
         raise Left("the graph does not show that cos and sin repeat in both halves of a head")
@@ -207,7 +214,9 @@ def _tabulated(editor: Editor, cos: Node, sin: Node, half: Any) -> tuple[Node, N
     halves = [editor.call(aten.slice.Tensor, node, -1, 0, int(half)) for node in (cos, sin)]
     table = editor.call(aten.cat.default, halves, -1)
     table = editor.call(aten.reshape.default, table, [-1, 2 * int(half)])
-    count = editor.call(aten.sym_size.int, table, 0)
+    count = value(table).shape[0]
+    if not isinstance(count, int):  # Inductor takes no node whose value is a plain number
+        count = editor.call(aten.sym_size.int, table, 0)
     options = {"dtype": torch.int64, "device": value(table).device, "requires_grad": False}
     return editor.call(torch.ops.prims.iota.default, count, start=0, step=1, **options), table
 
