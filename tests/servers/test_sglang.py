@@ -1,7 +1,10 @@
 """The hooks on SGLang's own layers, against what those layers give without them."""
 
 import json
+import logging
 import pkgutil
+from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -81,7 +84,9 @@ def test_installed_but_not_asked_for_it_imports_no_torch():
 def test_sglangs_loader_applies_the_hooks_through_the_entry_point():
     show = "from sglang.srt.plugins import HookRegistry as r; print(sorted(r._patched))"
     done = python(LOAD + show, FUSEDLIB_FUSIONS="grouped_topk")
-    assert str([runner.SELECT_EXPERTS, runner.LOAD_MODEL]) in done.stdout, done.stderr
+    assert str([runner.SELECT_EXPERTS, runner.FORWARD, runner.LOAD_MODEL]) in done.stdout, (
+        done.stderr
+    )
 
 
 def test_an_error_gets_past_sglangs_loader_which_would_only_log_it():
@@ -107,6 +112,30 @@ def test_loading_a_model_hooks_it_and_publishes_counts_or_stops(monkeypatch, tmp
     with launching(rope=1):
         layer(POSITIONS, torch.randn(5, 64), torch.randn(5, 64))
     assert [json.loads(path.read_text()).keys() for path in tmp_path.glob("*.json")] == [{"rope"}]
+
+
+def test_only_a_fusion_that_a_decode_step_launched_counts_as_on(monkeypatch, caplog):
+    counts = Counter({("qk_norm_rope", "triton"): 1})
+    monkeypatch.setattr(runner, "calls", counts)
+    assert pkgutil.resolve_name(runner.FORWARD).__wrapped__
+
+    def start(strict):
+        switches = Switches(["rope", "qk_norm_rope"], "triton", strict)
+        layer = qwen3_moe.Qwen3MoeAttention(128, 4, 2, config=QWEN3)
+        loaded = SimpleNamespace(model=layer, is_draft_worker=False)
+        runner.load_model(switches, id, loaded)
+        step = partial(runner.forward, switches, lambda *_, **__: "logits", loaded)
+        assert step(forward_batch=SimpleNamespace(forward_mode=ForwardMode.EXTEND)) == "logits"
+        return step
+
+    with caplog.at_level(logging.INFO, "sglang.fusedlib"):
+        step = start(strict=False)
+        assert "fused" not in caplog.text
+        step(BATCH), step(BATCH)
+    assert caplog.text.count("rope: left 1 (rotary_emb): a decode step did not launch it") == 1
+    assert "qk_norm_rope: fused 1" in caplog.text
+    with pytest.raises(Unavailable, match=r"rope: .*did not launch it"):
+        start(strict=True)(BATCH)
 
 
 @pytest.mark.parametrize("neox", [True, False])
@@ -188,9 +217,9 @@ def gemms(monkeypatch):
     """Plain PyTorch for SGLang's FP8 kernels. Lists each GEMM's input, and who quantised it."""
     seen = []
 
-    def record(x, scale, quant, weight):
+    def record(x, scale, quant, weight, ue8m0=False):
         ours = x.dtype == torch.float8_e4m3fn
-        out = (x, scale) if ours else quantize(x, Format(quant), scale)[:2]
+        out = (x, scale) if ours else quantize(x, Format(quant, ue8m0=ue8m0), scale)[:2]
         seen.append((ours, *out))
         return torch.ones(len(x), weight, dtype=torch.bfloat16)
 
@@ -201,8 +230,16 @@ def gemms(monkeypatch):
     def triton_w8a8_block_fp8_linear(input, weight, input_scale, **_):
         return record(input, input_scale, "fp8_per_group", len(weight))
 
+    def deepgemm_w8a8_block_fp8_linear_with_fallback(input, weight, input_scale, **options):
+        return record(input, input_scale, "fp8_per_group", len(weight), options["act_scale_ue8m0"])
+
+    def dispatch(act_scale_ue8m0):  # as on Hopper, where a ue8m0 checkpoint gets DeepGEMM
+        return deepgemm if act_scale_ue8m0 else triton_w8a8_block_fp8_linear
+
+    deepgemm = deepgemm_w8a8_block_fp8_linear_with_fallback
+    monkeypatch.setattr(fp8_utils, deepgemm.__name__, deepgemm)
+    monkeypatch.setattr(fp8_utils, "_dispatch_auto_backend", dispatch)
     monkeypatch.setattr(fp8, "apply_fp8_linear", apply_fp8_linear)
-    monkeypatch.setattr(fp8_utils, "triton_w8a8_block_fp8_linear", triton_w8a8_block_fp8_linear)
     monkeypatch.setattr(LinearBase, "small_m_w8a16", False, raising=False)  # set on a GPU, at load
     torch.set_default_dtype(torch.bfloat16)
     yield seen
@@ -218,6 +255,7 @@ def assert_same_inputs(got, want):
 
 
 QUANTS = [{"activation_scheme": "static"}, {}, {"weight_block_size": [128, 128]}]
+QUANTS.append(QUANTS[-1] | {"scale_fmt": "ue8m0"})
 
 
 @pytest.mark.parametrize("quant", QUANTS, ids=str)

@@ -55,10 +55,10 @@ def norm_rope(editor: Editor, result: Node) -> bool:
     editor.seen.add(norm.root)
     x: Any = norm.x
     shape = value(y).shape
-    if calls(x, aten.permute, aten.transpose) and same_shape(value(x).shape, shape):
-        if is_last((inner := _order(x))[-1], x):  # Gemma-3 puts heads first, and norms after that
-            x, order = x.args[0], [inner[dim] for dim in order]
-            shape = value(x).shape
+    transposed = calls(x, aten.permute, aten.transpose) and same_shape(value(x).shape, shape)
+    if transposed and is_last(_order(x)[-1], x):  # Gemma-3 puts heads first, and norms after that
+        x, order = x.args[0], [_order(x)[dim] for dim in order]
+        shape = value(x).shape
     if len(shape) < 3 or not all(isinstance(editor.size(n), int) for n in shape[-2:]):
         raise Left("its heads are missing, or their number or size is dynamic")
     if norm.root in upstream([norm.weight, turn.cos, turn.sin]):

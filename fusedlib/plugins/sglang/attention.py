@@ -1,9 +1,7 @@
 """Hooks for SGLang's RoPE layers, and for attention that normalises q and k before RoPE."""
 
-import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedlib.ops.qk_norm_rope import qk_norm_rope_
@@ -32,9 +30,7 @@ def rope(layer: Any, backend: str) -> bool:
         offsets: Tensor | None = None,
         fused_set_kv_buffer_arg: Any = None,
     ) -> Any:
-        if fused_set_kv_buffer_arg is not None:
-            if not torch.compiler.is_compiling():
-                warnings.warn("fusedlib leaves RoPE that also writes the KV cache", stacklevel=2)
+        if fused_set_kv_buffer_arg is not None:  # one launch of SGLang's does both
             return original(positions, query, key, offsets, fused_set_kv_buffer_arg)
         return rotate(
             rope_, positions, query, key, table(), layer.head_size, offsets, style=style,

@@ -113,9 +113,15 @@ def _format(linear: Any) -> dict[str, Any]:
     if method.weight_block_size is None:
         static = getattr(linear, "input_scale", None) is not None
         return {"quant": "fp8_static" if static else "fp8_per_token"}
-    layout = _SCALE_LAYOUTS.get(getattr(method.w8a8_block_fp8_linear, "__name__", ""))
-    if not layout or deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0 or method.weight_block_size[1] != 128:
-        raise Left("its block GEMM is neither Triton's nor DeepGEMM's with float32 scales of 128")
+    gemm = method.w8a8_block_fp8_linear  # a partial, if the checkpoint's scale_fmt is "ue8m0"
+    ue8m0 = getattr(gemm, "keywords", {}).get("act_scale_ue8m0", False)
+    name = getattr(gemm, "func", gemm).__name__
+    if method.weight_block_size[1] != 128:
+        raise Left(f"its weights are in blocks of {method.weight_block_size}, not of 128")
+    if name not in _SCALE_LAYOUTS:
+        raise Left(f"its block GEMM is {name}, neither Triton's nor DeepGEMM's")
+    if deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0:
+        raise Left("on this GPU, DeepGEMM takes packed UE8M0 scales")
     if linear.params_dtype != torch.bfloat16:
         raise Left("its block GEMM gives bfloat16 for quantised input, and the model is not")
-    return {"quant": "fp8_per_group", "scale_layout": layout}
+    return {"quant": "fp8_per_group", "scale_layout": _SCALE_LAYOUTS[name], "ue8m0": ue8m0}

@@ -1,4 +1,4 @@
-"""The hooks that go through SGLang's registry: on loading a model, and on choosing experts."""
+"""The hooks that go through SGLang's registry: on loading, a step and choosing experts."""
 
 import logging
 import pkgutil
@@ -8,13 +8,16 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from fusedlib.errors import Unavailable
+from fusedlib.ops import calls
 from fusedlib.plugins.layers import hook_model
 from fusedlib.plugins.sglang import attention, quant, routing
+from fusedlib.plugins.sites import Report
 from fusedlib.plugins.switches import Switches
 
 logger = logging.getLogger("sglang.fusedlib")
 
 LOAD_MODEL = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
+FORWARD = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
 SELECT_EXPERTS = "sglang.srt.layers.moe.topk.select_experts"
 HOOKS = {
     "rms_norm_quant": quant.rms_norm_quant,
@@ -23,10 +26,17 @@ HOOKS = {
     "qk_norm_rope": attention.qk_norm_rope,
     "mla_norm_quant": quant.mla_norm_quant,
 }
+_BYPASSED = (
+    "a decode step did not launch it, since another kernel does that work, such as qk_norm_rope "
+    "or SGLang's RoPE fused with the KV-cache write"
+)
 
 
 def install(switches: Switches) -> None:
-    hooks: dict[str, Any] = {LOAD_MODEL: partial(load_model, switches)}
+    hooks: dict[str, Any] = {
+        LOAD_MODEL: partial(load_model, switches),
+        FORWARD: partial(forward, switches),
+    }
     if "grouped_topk" in switches.fusions:
         hooks[SELECT_EXPERTS] = routing.select_experts
     for target, hook in hooks.items():
@@ -43,4 +53,22 @@ def load_model(switches: Switches, original: Any, runner: Any) -> None:
     if not runner.is_draft_worker:  # a draft model may lack what its target has
         switches.require((site.fusion for site in report.fused), report)
         switches.publish()
-    logger.info("fusedlib:\n%s", report)
+        runner.fusedlib_hooked = report
+
+
+def forward(switches: Switches, original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """A hook may never be called, so a fusion counts only once a decode step has launched it.
+
+    SGLang's warm-up request takes that step. Its CUDA graph made its launches at capture.
+    """
+    output = original(runner, *args, **kwargs)
+    mode = (args[0] if args else kwargs["forward_batch"]).forward_mode
+    if "fusedlib_hooked" in vars(runner) and (mode.is_decode() or mode.is_target_verify()):
+        ran = {fusion for (fusion, _), count in calls.items() if count}
+        report = Report(
+            site if site.reason or site.fusion in ran else site._replace(reason=_BYPASSED)
+            for site in vars(runner).pop("fusedlib_hooked")
+        )
+        switches.require((site.fusion for site in report.fused), report)
+        logger.info("fusedlib:\n%s", report)
+    return output
