@@ -10,22 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.matrix_blocks import silu_mul
 from fusedlib.kernels.row_blocks import RowPlan, load_tiles, row_peaks, row_plan, store_row
-from fusedlib.kernels.target import block, fast_exp, fast_inverse, narrow, peak, prefetch, wait
+from fusedlib.kernels.target import peak, prefetch, wait
 from fusedlib.reference.formats import Format, Quantized, empty_quantized
 
 
 @dataclass(frozen=True, eq=False)
 class SiluPlan(RowPlan):
     gated: bool
-
-
-@block
-def silu_mul(gate: tl.tensor, up: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """silu(gate) * up, with the activation rounded to gate's type, and the product not yet."""
-    wide = gate.to(tl.float32)
-    activation = narrow(wide * fast_inverse(1.0 + fast_exp(-wide, P), P), gate.dtype)
-    return activation.to(tl.float32) * up.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["scale_token_stride", "scale_group_stride"])

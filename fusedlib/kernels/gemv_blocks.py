@@ -1,0 +1,359 @@
+"""Multiplying a few tokens by weights that go from memory straight into `mma`'s registers.
+
+Each warp multiplies its own tile, so nothing passes through shared memory and no warp waits for
+another until the last sum. Two facts make that possible:
+
+- A dot product may take its terms in any order. Each lane loads 16 adjacent bytes, and the tile is
+  declared to hold its columns in whatever order puts those bytes where `mma` wants them.
+- `mma` has eight columns, which one token cannot fill. So a row is cut into slices that count as
+  rows, a token into slices that count as columns, and only matching pairs are summed.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.launch import Plan, Release, schedule
+from fusedlib.kernels.matrix_blocks import add_pairs, dot, keep_order, multiply, silu_mul, widen_fp8
+from fusedlib.kernels.target import block, narrow, prefetch
+from fusedlib.reference.weights import Weight
+
+SCALE_BLOCK = tl.constexpr(128)
+
+
+class Matrix(NamedTuple):
+    """All that a launch rule may know of a weight."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rows: int
+    depth: int
+    scaling: str | None
+
+
+def matrix(weight: Weight) -> Matrix:
+    values = weight.values
+    return Matrix(values.device, values.dtype, *values.shape[-2:], weight.scaling)
+
+
+class Tiling(NamedTuple):
+    """What a launch rule chooses."""
+
+    tokens: int
+    """Per program."""
+    height: int
+    """Rows of a warp's tile, from 16: weight rows times slices."""
+    slices: int
+    across: int
+    """Warps that share rows, and split the depth."""
+    down: int = 1
+    """Groups of such warps in a program, each with rows of its own."""
+    runs: int = 1
+    """Spans that a lane holds of each row of a tile."""
+    held: int = 1
+    """Tiles whose loads are in flight together."""
+    release: Release = "at once"
+    fence: int = 2
+
+
+@dataclass(frozen=True, eq=False)
+class GemvPlan(Plan):
+    outputs: int
+    """Columns of the result. A gated weight has twice as many rows."""
+    depth: int
+    gated: bool
+    scaling: str | None
+    fnuz: bool
+    constant: bool
+    """The weights may be loaded before the wait."""
+    height: int
+    width: int
+    """Columns of a warp's tile of sums: tokens times slices."""
+    slices: int
+    across: int
+    down: int
+    held: int
+    span: int
+    """Adjacent columns of a row that one lane holds."""
+    tile_depth: int
+    stride: int
+    """How far along a row the program's warps get with one tile each."""
+    fence: int
+    apart: bool
+    """The warps of a group have a matrix each, and do not split the depth."""
+    tiles: int
+    share: int
+    """Columns of the result per group of warps."""
+
+
+def tiling(weight: Matrix, tokens: int, gated: bool) -> Tiling:
+    return Tiling(min(tokens, 8), 16, max(8 // tokens, 1), 4, 1, 1, 4)
+
+
+def gemv_fields(
+    weight: Matrix, gated: bool, constant: bool, t: Tiling, apart: bool = False
+) -> dict[str, Any]:
+    device, dtype, rows, depth, scaling = weight
+    span = 16 if dtype.itemsize == 1 else 8
+    tile_depth = 4 * span * t.runs
+    stride = tile_depth * t.slices * (1 if apart else t.across)
+    tiles = triton.cdiv(depth, stride)
+    return schedule(device, t.across * t.down, t.release, prefetch=True) | {
+        "outputs": rows // (1 + gated),
+        "depth": depth,
+        "gated": gated,
+        "scaling": scaling,
+        "fnuz": dtype == torch.float8_e4m3fnuz,
+        "constant": constant,
+        "height": t.height,
+        "width": max(t.tokens * t.slices, 8),
+        "slices": t.slices,
+        "across": t.across,
+        "down": t.down,
+        "held": min(t.held, tiles),
+        "span": span,
+        "tile_depth": tile_depth,
+        "stride": stride,
+        "fence": t.fence,
+        "apart": apart,
+        "tiles": tiles,
+        "share": t.height // t.slices // (1 + gated),
+    }
+
+
+def scale_strides(scales: Tensor | None) -> tuple[int, ...]:
+    """By expert, row and depth. One scale for all of a dimension has stride 0."""
+    if scales is None:
+        return 0, 0, 0
+    steps = (step * (size > 1) for step, size in zip(scales.stride(), scales.shape, strict=True))
+    return (0, *steps)[-3:]
+
+
+@block
+def lanes(ROWS: tl.constexpr, pointer: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """The warp, row and first column of each 16-byte load of a tile, as columns of indices.
+
+    Triton deals consecutive loads to a warp's lanes, then to the warps, then to further registers.
+    """
+    WARPS: tl.constexpr = P.across * P.down
+    VECTOR: tl.constexpr = 128 // pointer.dtype.element_ty.primitive_bitwidth
+    RUNS: tl.constexpr = P.tile_depth // (4 * VECTOR)
+    i = tl.arange(0, ROWS * RUNS * WARPS * 4)[:, None]
+    run = i // (32 * WARPS) % RUNS * VECTOR
+    column = (run // P.span * 4 + i % 4) * P.span + i // (32 * WARPS) % (P.span // VECTOR) * VECTOR
+    return i // 32 % WARPS, i // (32 * WARPS * RUNS) * 8 + i // 4 % 8, column
+
+
+@block
+def sums_at(P: tl.constexpr) -> tl.tuple:
+    """The warp, row and column of each sum."""
+    warp = tl.arange(0, P.across * P.down)[:, None, None]
+    return warp, tl.arange(0, P.height)[None, :, None], tl.arange(0, P.width)[None, None, :]
+
+
+@block
+def weight_row(first: tl.tensor, warp: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The weight's row behind a tile's: gate's first, then up's. Past the end, the last repeats."""
+    output = first + warp // P.across * P.share + row // P.slices % P.share
+    if P.outputs % (P.share * P.down):
+        output = tl.minimum(output, P.outputs - 1)
+    return output + row // (P.slices * P.share) * P.outputs if P.gated else output
+
+
+@block
+def slice_start(tile: tl.tensor, warp: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    start = tile * P.stride
+    if not P.apart:
+        start += warp % P.across * (P.slices * P.tile_depth)
+    return start + row % P.slices * P.tile_depth if P.slices > 1 else start
+
+
+@block
+def load_tile(
+    row_ptr: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, EVICT: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
+    """A row of 16 bytes for each of `lanes`, from pointers to the rows that it names."""
+    warp, row, column = lanes(ROWS, row_ptr, P)
+    element = tl.arange(0, 128 // row_ptr.dtype.element_ty.primitive_bitwidth)[None, :]
+    columns = slice_start(tile, warp, row, P) + column + element
+    if P.depth % P.stride:
+        values = tl.load(row_ptr + columns, columns < P.depth, 0.0, eviction_policy=EVICT)
+    else:
+        values = tl.load(row_ptr + columns, eviction_policy=EVICT)
+    return values
+
+
+@block
+def operand(loaded: tl.tensor, ADJACENT: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """A loaded tile as [warps, rows, P.tile_depth], its columns shuffled so that no value moves.
+
+    Triton gives a lane ADJACENT neighbouring columns: as many as a word of the narrower load holds.
+    """
+    WARPS: tl.constexpr = P.across * P.down
+    VECTOR: tl.constexpr = loaded.shape[1]
+    ROWS: tl.constexpr = loaded.numel // (WARPS * P.tile_depth)
+    RUNS: tl.constexpr = P.tile_depth // (4 * VECTOR)
+    values = tl.reshape(loaded, (ROWS // 8, RUNS, WARPS, 8, 4, VECTOR // ADJACENT, ADJACENT))
+    return tl.reshape(tl.permute(values, (2, 0, 3, 1, 5, 4, 6)), (WARPS, ROWS, P.tile_depth))
+
+
+@block
+def load_weights(
+    row_ptr: tl.tensor, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """Each weight is used once, so it is the first thing that a cache may drop."""
+    tiles: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        tiles += (load_tile(row_ptr, first_tile + i, P.height, "evict_first", P),)
+    return tiles
+
+
+@block
+def prefetch_scales(scales: tl.tuple, first: tl.tensor, P: tl.constexpr) -> None:
+    """`scales` is their pointer, the offset of this matrix's, and strides by row and by depth."""
+    BLOCKS: tl.constexpr = P.scaling == "block"
+    COUNT: tl.constexpr = (P.depth + SCALE_BLOCK - 1) // SCALE_BLOCK if BLOCKS else 1
+    if P.scaling is not None:
+        for half in tl.static_range(tl.constexpr(1 + P.gated)):
+            row = (first + half * P.outputs) // (SCALE_BLOCK if BLOCKS else 1)
+            prefetch(scales[0] + scales[1] + row * scales[2], COUNT, first >= 0, P)
+
+
+@block
+def block_scales(scales: tl.tuple, first: tl.tensor, tile: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Only sums whose row and column are of one slice count, so the column can name the block."""
+    pointer, offset, row_stride, depth_stride = scales
+    warp, row, column = sums_at(P)
+    start = slice_start(tile, warp, column, P)
+    if P.depth % P.stride:
+        start = tl.minimum(start, P.depth - 1)
+    pointer += offset + start // SCALE_BLOCK * depth_stride
+    if P.gated and P.outputs % P.share:  # up's rows may lie in two blocks
+        return tl.load(pointer + weight_row(first, warp, row, P) // SCALE_BLOCK * row_stride)
+    else:  # noqa: RET505
+        top = weight_row(first, warp, 0, P)
+        factor = tl.load(pointer + top // SCALE_BLOCK * row_stride)
+        if P.gated:
+            up = tl.load(pointer + (top + P.outputs) // SCALE_BLOCK * row_stride)
+            factor = tl.where(row < P.height // 2, factor, up)
+        return factor
+
+
+@block
+def accumulate(
+    sums: tl.tensor,
+    squares: tl.tensor,
+    tiles: tl.tuple,
+    first_tile: tl.tensor,
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    scales: tl.tuple,
+    first: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """Add these tiles' products to `sums`, and under a norm the tokens' squares to `squares`."""
+    if P.fence == 1:
+        keep_order(P)
+    xs: tl.tuple = ()
+    norms: tl.tuple = ()
+    factors: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        xs += (load_tile(x_ptr, first_tile + i, P.width, "", P),)
+        if norm_ptr is not None:
+            norms += (load_tile(norm_ptr, first_tile + i, P.width, "", P),)
+        if P.scaling == "block":
+            factors += (block_scales(scales, first, first_tile + i, P),)
+    if P.fence == 2:
+        keep_order(P)
+    for i in tl.static_range(len(tiles)):
+        x = xs[i]
+        if norm_ptr is not None:
+            ones = tl.full((sums.shape[0], 16, P.tile_depth), 1.0, tl.float32).to(x.dtype)
+            squares = dot(ones, tl.trans(operand(multiply(x, x), 2, P), 0, 2, 1), squares)
+            x = multiply(x, norms[i])
+        x, w = tl.trans(operand(x, P.span // 4, P), 0, 2, 1), operand(tiles[i], P.span // 4, P)
+        if P.scaling is not None:
+            w = widen_fp8(w, x.dtype, P)
+        elif w.dtype != x.dtype:  # a router in float32, as the sum of two narrow matrices
+            rest = narrow(w - narrow(w, x.dtype).to(tl.float32), x.dtype)
+            sums, w = dot(rest, x, sums), narrow(w, x.dtype)
+        if P.scaling == "block":
+            sums += dot(w, x, None) * factors[i]
+        else:
+            sums = dot(w, x, sums)
+    return sums, squares
+
+
+@block
+def _fold(sums: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Add up each warp's matching slices: [P.down, P.across, rows, tokens]."""
+    ROWS: tl.constexpr = P.height // P.slices
+    TOKENS: tl.constexpr = P.width // P.slices
+    if P.slices > 1:
+        _, row, column = sums_at(P)
+        sums = tl.where(row % P.slices == column % P.slices, sums, 0.0)
+        sums = tl.reshape(sums, (P.across * P.down, ROWS, P.slices, TOKENS, P.slices))
+        sums = tl.sum(tl.sum(sums, 4), 2)
+    return tl.reshape(sums, (P.down, P.across, ROWS, TOKENS))
+
+
+@block
+def product(
+    held: tl.tuple,
+    row_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    scales: tl.tuple,
+    first: tl.tensor,
+    eps: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """rms_norm(x) times the weight's rows from `first` on, as float32 [P.down, rows, tokens].
+
+    `held` are the first tiles, which the caller loaded as early as it could. The norm's factor
+    is applied to the finished sums, so nothing waits for it.
+    """
+    HELD: tl.constexpr = P.held
+    WARPS: tl.constexpr = P.across * P.down
+    if P.scaling is not None and P.scaling != "block":
+        warp, row, _ = sums_at(P)
+        row_scales = tl.load(scales[0] + scales[1] + weight_row(first, warp, row, P) * scales[2])
+    sums = tl.full((WARPS, P.height, P.width), 0.0, tl.float32)
+    squares = tl.full((WARPS, 16, P.width), 0.0, tl.float32)
+    sums, squares = accumulate(sums, squares, held, 0, x_ptr, norm_ptr, scales, first, P)
+    WHOLE: tl.constexpr = P.tiles // HELD * HELD
+    for tile in tl.range(HELD, WHOLE, HELD, num_stages=1):
+        tiles = load_weights(row_ptr, tile, HELD, P)
+        sums, squares = accumulate(sums, squares, tiles, tile, x_ptr, norm_ptr, scales, first, P)
+    if P.tiles > WHOLE:
+        tiles = load_weights(row_ptr, WHOLE, P.tiles - WHOLE, P)
+        sums, squares = accumulate(sums, squares, tiles, WHOLE, x_ptr, norm_ptr, scales, first, P)
+    if P.scaling is not None and P.scaling != "block":
+        sums *= row_scales
+    if norm_ptr is None:
+        total = tl.sum(_fold(sums, P), 1)
+    else:
+        squares = tl.broadcast_to(tl.sum(squares, 1)[:, None, :], sums.shape)  # of 16 equal rows
+        total, squares = add_pairs(_fold(sums, P), _fold(squares, P), 1)
+        total *= tl.rsqrt(squares * (1.0 / 16 / P.depth) + eps)
+    return total
+
+
+@block
+def swiglu(y: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """silu(gate) * up of `product`'s result."""
+    halves = tl.reshape(y, (P.down, 2, P.share, y.shape[2]))
+    gate, up = tl.split(tl.permute(halves, (0, 2, 3, 1)))
+    return silu_mul(gate, up, P)
+
+
+@block
+def result_at(first: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """The column of the result, and the program's token, for each finished output."""
+    group = tl.arange(0, P.down)[:, None, None] * P.share
+    column = first + group + tl.arange(0, P.share)[None, :, None]
+    return column, tl.arange(0, P.width // P.slices)[None, None, :]

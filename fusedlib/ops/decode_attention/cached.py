@@ -1,0 +1,153 @@
+"""Attention over the keys that are already cached, split between programs (split-KV)."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from fusedlib.kernels.matrix_blocks import dot, widen_fp8
+from fusedlib.kernels.target import block, loop_bound, narrow, release, wait
+from fusedlib.ops.decode_attention.blocks import (
+    LOWEST,
+    HeadsPlan,
+    cache_row,
+    entry,
+    head_factors,
+    load_head,
+    parts_by_length,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class CachedPlan(HeadsPlan):
+    tile_heads: int
+    tile_keys: int
+    stages: int
+
+
+@block
+def load_keys(
+    caches: tl.tuple, pages_ptr: tl.tensor, key: tl.tensor, end: tl.tensor, P: tl.constexpr
+) -> tl.tuple:
+    """Tiles of keys and of values, with zeros from `end` on, and which rows are real."""
+    channel, real = tl.arange(0, P.tile_width)[None, :], key < end
+    page, row = cache_row(pages_ptr, key, real, P)
+    mask = real[:, None] & (channel < P.width) if P.width < P.tile_width else real[:, None]
+    tiles: tl.tuple = ()
+    for i in tl.static_range(2):
+        pointer, page_stride, row_stride = caches[i]
+        tiles += (
+            tl.load(
+                pointer + (page * page_stride + row * row_stride)[:, None] + channel, mask, 0.0
+            ),
+        )
+    return tiles + (real,)  # noqa: RUF005
+
+
+@block
+def attend(
+    state: tl.tuple, q: tl.tensor, tiles: tl.tuple, log2_scale: tl.tensor, P: tl.constexpr
+) -> tl.tuple:
+    """A step of the online softmax, on the largest scores, the weights and the weighted values."""
+    top, weight, total = state
+    k, v, real = tiles
+    if k.dtype == tl.uint8:
+        k, v = widen_fp8(k, q.dtype, P), widen_fp8(v, q.dtype, P)
+    scores = dot(q, tl.trans(k), tl.full((q.shape[0], k.shape[0]), 0.0, tl.float32))
+    scores = tl.where(real[None, :], scores * log2_scale, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+    total = dot(narrow(weights, v.dtype), v, total * shrink)
+    return new_top, weight * shrink + weights, total
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def cached_kernel(
+    q_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    k_scale_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor,
+    q_strides: tl.tuple,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    pages_stride: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.int32,
+    eps: tl.tensor,
+    log2_scale: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """One program per key head and part of a sequence. Every key and value is read once.
+
+    Each writes the softmax-weighted mean of its values, and log2 of its weights' sum. The next
+    kernel starts only after this one's wait, so it may read q, k and v before its own.
+    """
+    place, head = tl.program_id(0) // P.key_heads, (tl.program_id(0) % P.key_heads).to(tl.int64)
+    if not P.constant:
+        wait(P)
+    if P.balanced:
+        firsts, counts = parts_by_length(lengths_ptr, sequences, P)
+        sequence = tl.sum((firsts + counts <= place).to(tl.int32), 0)
+        if sequence >= sequences:
+            if P.constant:
+                wait(P)
+            return
+        part, parts = place - entry(firsts, sequence), entry(counts, sequence)
+    else:
+        sequence, part, parts = place // P.parts, place % P.parts, P.parts
+    sequence = sequence.to(tl.int64)
+    length = tl.load(lengths_ptr + sequence)
+    cached = tl.maximum(length - (1 if P.appends else 0), 0)
+    span = tl.cdiv(cached, parts * 8) * 8
+    start = part * span
+    end = tl.minimum(start + span, cached)
+    pages_ptr += sequence * pages_stride
+    caches = (
+        (keys_ptr + head * key_strides[2], key_strides[0], key_strides[1]),
+        (values_ptr + head * value_strides[2], value_strides[0], value_strides[1]),
+    )
+    key = tl.arange(0, P.tile_keys)
+    lead = load_keys(caches, pages_ptr, start + key, end, P)
+
+    member = tl.arange(0, P.tile_heads)[:, None]
+    channel = tl.broadcast_to(tl.arange(0, P.tile_width)[None, :], (P.tile_heads, P.tile_width))
+    position = 0
+    if positions_ptr is not None:
+        position = tl.where(length > 0, tl.load(positions_ptr + sequence), 0).to(tl.int64)
+    factors = head_factors(q_weight_ptr, table_ptr, position * table_stride, channel, P)
+    if k_scale_ptr is not None:
+        log2_scale *= tl.load(k_scale_ptr)
+    if P.constant:
+        wait(P)
+
+    q_ptr += sequence * q_strides[0] + (head * P.group + member) * q_strides[1]
+    q = load_head(q_ptr, channel, member < P.group, factors, q_weight_ptr is not None, eps, P)
+    q = narrow(q, q_ptr.dtype.element_ty)
+    state = (
+        tl.full((P.tile_heads,), LOWEST, tl.float32),
+        tl.full((P.tile_heads, P.tile_keys), 0.0, tl.float32),
+        tl.full((P.tile_heads, P.tile_width), 0.0, tl.float32),
+    )
+    top, weights, total = attend(state, q, lead, log2_scale, P)
+    if start + P.tile_keys < end:  # spares a short part the pipeline's start
+        for first in tl.range(
+            loop_bound(start + P.tile_keys), loop_bound(end), P.tile_keys, num_stages=P.stages
+        ):
+            tiles = load_keys(caches, pages_ptr, first + key, end, P)
+            top, weights, total = attend((top, weights, total), q, tiles, log2_scale, P)
+    if P.release == "itself":
+        release(P)
+
+    weight = tl.sum(weights, 1)[:, None]  # 0 in a part with no keys; else the top key adds 1
+    rows = tl.program_id(0).to(tl.int64) * P.group + member
+    inside = (member < P.group) & (channel < P.width)
+    tl.store(means_ptr + rows * P.width + channel, total / tl.maximum(weight, 1.0), inside)
+    log_sum = tl.where(weight > 0, top[:, None] + tl.log2(tl.maximum(weight, 1.0)), float("-inf"))
+    tl.store(log_sums_ptr + rows, log_sum, member < P.group)

@@ -1,0 +1,259 @@
+"""Routed experts for a decode step: gate and up, then down, with no float atomics.
+
+One token takes two launches. Several are first grouped by expert, and their parts summed last.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.gemv_blocks import (
+    GemvPlan,
+    Matrix,
+    Tiling,
+    gemv_fields,
+    lanes,
+    load_weights,
+    matrix,
+    prefetch_scales,
+    product,
+    result_at,
+    scale_strides,
+    sums_at,
+    swiglu,
+    weight_row,
+)
+from fusedlib.kernels.launch import bucket, launch, row_stride
+from fusedlib.kernels.sum_parts import sum_parts
+from fusedlib.kernels.target import block, narrow, prefetch, wait
+from fusedlib.ops.experts.grouping import group_pairs
+from fusedlib.ops.linear.kernel import fusable
+from fusedlib.reference.weights import Norm, Weight
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsPlan(GemvPlan):
+    experts: int
+    top_k: int
+    slots: int
+    """Rows of the inner activation per token: top_k, or more to give every warp one."""
+    programs: int
+    """Per job."""
+
+
+@block
+def chosen(ids_ptr: tl.tensor, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The expert in a token's slot, or -1. L1 is bypassed, as this may come before the wait."""
+    expert = tl.load(ids_ptr + slot, slot < P.top_k, -1, cache_modifier=".cg")
+    return tl.where(expert < P.experts, expert, -1).to(tl.int64)
+
+
+@block
+def member(members_ptr: tl.tensor, job: tl.tensor, place: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The pair at this place of a job, or -1. With no list, each pair is a job."""
+    if members_ptr is None:
+        pair = tl.where(place == 0, job, -1)
+    else:
+        pair = tl.load(members_ptr + job * (P.width // P.slices) + place, cache_modifier=".cg")
+    return pair.to(tl.int64)
+
+
+@triton.jit
+def gate_up_kernel(
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    members_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    inner_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    scale_expert_stride: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_depth_stride: tl.tensor,
+    ids_stride: tl.tensor,
+    shares_stride: tl.tensor,
+    eps: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """P.programs programs per job write silu(gate) * up, already times the router's weight.
+
+    The next kernel starts only after this one's wait, so it may read the routing before its own.
+    """
+    job = tl.program_id(0) // P.programs
+    first = tl.program_id(0) % P.programs * (P.down * P.share)
+    if norm_ptr is not None:
+        prefetch(norm_ptr, P.depth, tl.program_id(0) == 0, P)
+    wait(P)
+    column, place = result_at(first, P)
+    if members_ptr is None:
+        expert = chosen(owners_ptr + job // P.slots * ids_stride, job % P.slots, P)
+        x_ptr += (job // P.slots).to(tl.int64) * x_stride
+    else:
+        expert = tl.load(owners_ptr + job).to(tl.int64)
+        pairs = member(members_ptr, job, lanes(P.width, inner_ptr, P)[1] // P.slices, P)
+        x_ptr += tl.maximum(pairs, 0) // P.slots * x_stride
+    pair = member(members_ptr, job, place, P)
+    out_ptr, live = inner_ptr + pair * P.outputs + column, (column < P.outputs) & (pair >= 0)
+    if expert >= 0:
+        warp, row, _ = lanes(P.height, weight_ptr, P)
+        rows = weight_row(first, warp, row, P).to(tl.int64)
+        row_ptr = weight_ptr + expert * expert_stride + rows * weight_stride
+        held = load_weights(row_ptr, 0, P.held, P)
+        share = tl.load(shares_ptr + pair // P.slots * shares_stride + pair % P.slots, pair >= 0)
+        scales = (scales_ptr, expert * scale_expert_stride, scale_row_stride, scale_depth_stride)
+        y = swiglu(product(held, row_ptr, x_ptr, norm_ptr, scales, first, eps, P), P)
+        tl.store(out_ptr, narrow(y * share, inner_ptr.dtype.element_ty), live)
+    elif members_ptr is None:  # the next kernel reads every slot
+        tl.store(out_ptr, 0.0, live)
+
+
+@triton.jit
+def down_kernel(
+    inner_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
+    members_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    scale_expert_stride: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_depth_stride: tl.tensor,
+    ids_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    scale: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """P.programs programs per job write its pairs' outputs.
+
+    With no list a job is a token, each warp takes one of its experts, and the output is their sum.
+    """
+    job = (tl.program_id(0) // P.programs).to(tl.int64)
+    first = tl.program_id(0) % P.programs * (P.down * P.share)
+    if not P.constant:
+        wait(P)
+    warp, row, _ = lanes(P.height, weight_ptr, P)
+    column, place = result_at(first, P)
+    if members_ptr is None:
+        owners_ptr += job * ids_stride
+        expert = tl.maximum(chosen(owners_ptr, warp % P.across, P), 0)
+        scaled = tl.maximum(chosen(owners_ptr, sums_at(P)[0] % P.across, P), 0)
+        inner_ptr += (job * P.slots + lanes(P.width, inner_ptr, P)[0] % P.across) * P.depth
+        used = True
+    else:
+        expert = tl.load(owners_ptr + job, cache_modifier=".cg").to(tl.int64)
+        scaled = expert
+        pairs = member(members_ptr, job, lanes(P.width, inner_ptr, P)[1] // P.slices, P)
+        inner_ptr += tl.maximum(pairs, 0) * P.depth
+        used = expert >= 0
+    pair = member(members_ptr, job, place, P)
+    if used:
+        rows = weight_row(first, warp, row, P).to(tl.int64)
+        row_ptr = weight_ptr + expert * expert_stride + rows * weight_stride
+        held = load_weights(row_ptr, 0, P.held, P)
+        scales = (scales_ptr, scaled * scale_expert_stride, scale_row_stride, scale_depth_stride)
+        if P.constant:
+            prefetch_scales(scales, first, P)
+            wait(P)
+        live = (column < P.outputs) & (pair >= 0)
+        if residual_ptr is not None:
+            residual = tl.load(residual_ptr + pair * residual_stride + column, live)
+        y = product(held, row_ptr, inner_ptr, None, scales, first, 0.0, P) * scale
+        if residual_ptr is not None:
+            y += residual.to(tl.float32)
+        tl.store(out_ptr + pair * P.outputs + column, narrow(y, out_ptr.dtype.element_ty), live)
+    elif P.constant:  # were no program to wait, the next kernel could overtake the one before
+        wait(P)
+
+
+def gate_up_tiling(weight: Matrix, size: int) -> Tiling:
+    return Tiling(size, 32, max(8 // size, 1), 4, 1, 1, 4, "after the wait")
+
+
+def down_tiling(weight: Matrix, size: int, slots: int | None) -> Tiling:
+    if slots:
+        return Tiling(1, 32, 4, slots, 1, 1, 4, "after the wait")
+    return Tiling(size, 32, max(8 // size, 1), 1, 4, 1, 4, "after the wait")
+
+
+def job_size(tokens: int, experts: int, top_k: int) -> int:
+    """Pairs per job: twice an expert's mean, so that few need a second job. 1 needs no list."""
+    if tokens == 1 and top_k <= 16:
+        return 1
+    return min(max(tokens, 2), max(min(bucket(2 * tokens * top_k // experts + 1), 32), 8))
+
+
+@cache
+def plan(
+    gate_up: Matrix, down: Matrix, tokens: int, experts: int, top_k: int, constant: bool
+) -> tuple[ExpertsPlan, ...]:
+    size = job_size(tokens, experts, top_k)
+    slots = bucket(top_k) if size == 1 else top_k
+    both = (
+        gemv_fields(gate_up, True, False, gate_up_tiling(gate_up, size)),
+        gemv_fields(
+            down, False, constant, down_tiling(down, size, slots * (size == 1)), apart=size == 1
+        ),
+    )
+    return tuple(
+        ExpertsPlan(
+            **f,
+            experts=experts,
+            top_k=top_k,
+            slots=slots,
+            programs=triton.cdiv(f["outputs"], f["down"] * f["share"]),
+        )
+        for f in both
+    )
+
+
+def experts(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    norm: Norm | None,
+    scale: float,
+    residual: Tensor | None,
+    constant: bool,
+) -> Tensor:
+    (tokens, top_k), count = ids.shape, len(gate_up.values)
+    if not tokens:
+        return x.new_empty(x.shape)
+    first, second = plan(matrix(gate_up), matrix(down), bucket(tokens), count, top_k, constant)
+    x, norm = fusable(x, norm)
+    norm_weight, eps = norm or (None, 0.0)
+    grouped = not second.apart
+    jobs = group_pairs(ids, count, first.width // first.slices) if grouped else (ids, None)
+    inner = x.new_empty(tokens * first.slots, first.outputs)
+    launch(
+        gate_up_kernel,
+        len(jobs[0] if grouped else inner) * first.programs,
+        (x, norm_weight, gate_up.values, gate_up.scales, *jobs, weights, inner),
+        (x.stride(0), *_strides(gate_up), ids.stride(0), weights.stride(0), eps),
+        first,
+    )
+    parts = weights.new_empty(tokens, top_k, second.outputs) if grouped else x.new_empty(x.shape)
+    launch(
+        down_kernel,
+        len(jobs[0]) * second.programs,
+        (inner, down.values, down.scales, *jobs, None if grouped else residual, parts),
+        (*_strides(down), ids.stride(0), row_stride(residual), scale),
+        second,
+    )
+    return sum_parts(parts, 1.0, residual, x.dtype, ids, count) if grouped else parts
+
+
+def _strides(weight: Weight) -> tuple[int, ...]:
+    return *weight.values.stride()[:2], *scale_strides(weight.scales)

@@ -1,0 +1,121 @@
+"""A linear layer for a few tokens in one launch, with its norm, activation and residual."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedlib.kernels.gemv_blocks import (
+    GemvPlan,
+    Matrix,
+    gemv_fields,
+    lanes,
+    load_weights,
+    matrix,
+    prefetch_scales,
+    product,
+    result_at,
+    scale_strides,
+    swiglu,
+    tiling,
+    weight_row,
+)
+from fusedlib.kernels.launch import bucket, launch, row_stride
+from fusedlib.kernels.target import narrow, prefetch, wait
+from fusedlib.reference.weights import Norm, Weight
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gemv_kernel(
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_depth_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    tokens: tl.int32,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    """One program per P.down * P.share columns of the result and per tile of tokens.
+
+    No sum is split between programs, so results repeat bit for bit.
+    """
+    TOKENS: tl.constexpr = P.width // P.slices
+    PROGRAMS: tl.constexpr = (P.outputs + P.down * P.share - 1) // (P.down * P.share)
+    first = tl.program_id(0) % PROGRAMS * (P.down * P.share)
+    first_token = (tl.program_id(0) // PROGRAMS * TOKENS).to(tl.int64)
+    warp, row, _ = lanes(P.height, weight_ptr, P)
+    row_ptr = weight_ptr + weight_row(first, warp, row, P).to(tl.int64) * weight_stride
+    scales = (scales_ptr, 0, scale_row_stride, scale_depth_stride)
+    if P.constant:
+        held = load_weights(row_ptr, 0, P.held, P)
+    prefetch_scales(scales, first, P)
+    if norm_ptr is not None:
+        prefetch(norm_ptr, P.depth, first == 0, P)
+    wait(P)
+    if not P.constant:
+        held = load_weights(row_ptr, 0, P.held, P)
+
+    column, token = result_at(first, P)
+    token += first_token
+    live = (column < P.outputs) & (token < tokens)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + token * residual_stride + column, live)
+    x_ptr += (
+        tl.minimum(first_token + lanes(P.width, x_ptr, P)[1] // P.slices, tokens - 1) * x_stride
+    )
+    y = product(held, row_ptr, x_ptr, norm_ptr, scales, first, eps, P)
+    if bias_ptr is not None:
+        group = tl.arange(0, P.down)[:, None, None] * P.across
+        rows = weight_row(first, group, tl.arange(0, y.shape[1])[None, :, None] * P.slices, P)
+        y += tl.load(bias_ptr + rows).to(tl.float32)
+    y = (swiglu(y, P) if P.gated else y) * scale
+    if residual_ptr is not None:
+        y += residual.to(tl.float32)
+    tl.store(out_ptr + token * P.outputs + column, narrow(y, out_ptr.dtype.element_ty), live)
+
+
+@cache
+def plan(weight: Matrix, tokens: int, gated: bool, constant: bool) -> GemvPlan:
+    return GemvPlan(**gemv_fields(weight, gated, constant, tiling(weight, tokens, gated)))
+
+
+def gemv(
+    x: Tensor,
+    weight: Weight,
+    norm: Norm | None,
+    gated: bool,
+    scale: float,
+    residual: Tensor | None,
+    out_dtype: torch.dtype,
+    constant: bool,
+) -> Tensor:
+    p = plan(matrix(weight), bucket(len(x)), gated, constant)
+    out = x.new_empty(len(x), p.outputs, dtype=out_dtype)
+    norm_weight, eps = norm or (None, 0.0)
+    launch(
+        gemv_kernel,
+        triton.cdiv(p.outputs, p.down * p.share) * triton.cdiv(len(x), p.width // p.slices),
+        (x, norm_weight, weight.values, weight.scales, weight.bias, residual, out),
+        (
+            x.stride(0),
+            weight.values.stride(0),
+            *scale_strides(weight.scales)[1:],
+            row_stride(residual),
+            len(x),
+            eps,
+            scale,
+        ),
+        p,
+    )
+    return out
