@@ -58,6 +58,13 @@ def check_scalar_tensor(name: str, value: Any, device: torch.device) -> None:
         raise InputError(f"{name} must hold one element; got shape {list(value.shape)}")
 
 
+def check_positive(**scales: Tensor | None) -> None:
+    """This reads the values, so it is for tensors on the CPU."""
+    for name, scale in scales.items():
+        if scale is not None and len(wrong := scale[~(scale.isfinite() & (scale > 0))]):
+            raise InputError(f"{name} must be positive and finite; got {wrong[0]}")
+
+
 def check_choice(name: str, value: Any, choices: Sequence[Any], context: str = "") -> None:
     if value not in choices:
         raise InputError(f"{name} must be {_either(choices)}{context}; got {value!r}")

@@ -14,7 +14,7 @@ LAYERS = [
     "fusions", "layers", "engine", "study", "plugins", "report", "results", "workbook", "cli",
     "__init__", "__main__", "template",
 ]  # fmt: skip
-IN_OPS = {"reference": "reference", "kernel": "kernels", "cases": "fusions", "catalog": "fusions"}
+IN_OPS = {"reference": "reference", "cases": "fusions", "catalog": "fusions"}
 """The files of `ops/` that belong to another layer: a reference may not import its kernel."""
 SOURCES = {
     ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file
@@ -97,7 +97,7 @@ def test_a_layer_imports_only_those_before_it(layer):
         ("from ..study.check import check", "study"),
         ("from .. import results", "results"),
         ("from . import replay", "ops"),
-        ("from fusedlib.ops.rope import kernel", "kernels"),
+        ("from fusedlib.ops.rope import reference", "reference"),
         ("import_module('fusedlib.study')", "study"),
         ("importlib.import_module('..study', __package__)", "study"),
         ("home = f'fusedlib.study.{name}'; import_module(home)", "study"),

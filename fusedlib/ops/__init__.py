@@ -9,13 +9,13 @@ from importlib import import_module
 from typing import Any
 
 OPS = {
-    "rms_norm_quant": ["rms_norm_quant"],
+    "rms_norm_quant": ["rms_norm_quant", "rms_norm"],
     "rope": ["rope", "rope_"],
     "grouped_topk": ["grouped_topk"],
     "qk_norm_rope": ["qk_norm_rope", "qk_norm_rope_"],
     "mla_norm_quant": ["mla_norm_quant"],
     "rope_cache": ["rope_cache_"],
-    "silu_mul_quant": ["silu_mul_quant"],
+    "silu_mul_quant": ["silu_mul_quant", "quantize"],
     "fp8_linear": ["fp8_linear"],
     "linear": ["linear"],
     "decode_attention": ["decode_attention"],

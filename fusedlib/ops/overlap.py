@@ -3,7 +3,7 @@
 The answer is exact: slices of packed QKV, or of one cache, interleave but share nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
         return sum((size - 1) * stride for size, stride in steps) + self.itemsize
 
 
-def check_apart(written: dict[str, Tensor | None], **read: Tensor | None) -> None:
+def check_apart(written: Mapping[str, Tensor | None], **read: Tensor | None) -> None:
     names, tensors = [*written, *read], [*written.values(), *read.values()]
     find = overlap_finder(tensors, range(len(written)))
     if pair := find([None if x is None else x.data_ptr() for x in tensors]):

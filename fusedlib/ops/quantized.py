@@ -7,7 +7,9 @@ from torch import Tensor
 
 from fusedlib.arguments import check_choice, check_scalar_tensor, count, flag, with_leading
 from fusedlib.errors import InputError
+from fusedlib.ops.declare import Given
 from fusedlib.reference.formats import FP8, MX_BLOCK, QUANTS, Format, Quantized
+from fusedlib.reference.quant import default_fp8
 
 MAX_WIDTH = 2**18
 _LAYOUTS = {"fp8_per_group": ("row", "column", "column_aligned"), "mxfp4": ("row", "shuffled")}
@@ -37,8 +39,7 @@ def check_format(
     if format.scale_layout != "row":
         layouts = _LAYOUTS.get(quant, ("row",))
         check_choice("scale_layout", format.scale_layout, layouts, f" for quant={quant!r}")
-    if width > MAX_WIDTH:
-        raise InputError(f"{name} is {width} wide; the limit is {MAX_WIDTH}")
+    check_width(name, x)
     if quant == "mxfp4" and width % MX_BLOCK:
         raise InputError(f"{name} must be a multiple of {MX_BLOCK} wide for mxfp4; got {width}")
     if quant == "fp8_static":
@@ -51,25 +52,28 @@ def check_format(
         check_scalar_tensor("scale_ub", scale_ub, x.device)
 
 
-def pack(out: Quantized, leading: Sequence[int]) -> list[Tensor]:
-    """The new tensors of a 2-D result, as a torch op returns them."""
-    tensors = [
-        with_leading(t, leading) for t in (out.values, out.residual, out.normed) if t is not None
-    ]
-    if out.format.scale_layout == "shuffled":
-        tensors.append(out.scales)
-    elif out.format.quant != "fp8_static":
-        tensors.append(with_leading(out.scales, leading))
-    return tensors
+def check_width(name: str, x: Tensor) -> None:
+    if x.shape[-1] > MAX_WIDTH:
+        raise InputError(f"{name} is {x.shape[-1]} wide; the limit is {MAX_WIDTH}")
 
 
-def unpack(
-    tensors: list[Tensor], format: Format, scale: Tensor | None, residual: bool, normed: bool
-) -> Quantized:
+def with_leading_quantized(out: Quantized, leading: Sequence[int]) -> Quantized:
+    """`with_leading` for each tensor that has a row a token."""
+    by_token = out.format.quant != "fp8_static" and out.format.scale_layout != "shuffled"
+    names = ["values", "residual", "normed", *["scales"] * by_token]
+    rows = {name: getattr(out, name) for name in names}
+    shaped: Given = {name: with_leading(x, leading) for name, x in rows.items() if x is not None}
+    return out._replace(**shaped)
+
+
+def quantized_result(made: list[Tensor], given: Given) -> Quantized:
+    """A `Quantized` from the new tensors of a call with these arguments."""
+    static, summed = given["scale"] is not None, given.get("residual") is not None
+    options = given["quant"], given["group_size"], given["scale_layout"], given["ue8m0"]
     return Quantized(
-        tensors[0],
-        tensors[-1] if scale is None else scale,
-        tensors[1] if residual else None,
-        tensors[1 + residual] if normed else None,
-        format,
+        made[0],
+        given["scale"] if static else made[1],
+        made[2 - static] if summed else None,
+        made[2 - static + summed] if given["keep_normed"] else None,
+        Format(*options, given["fp8_dtype"] or default_fp8(made[0])),
     )

@@ -79,6 +79,8 @@ def _record(launch: Launch, given: list[Any], result: Any) -> Callable[[list[Any
     used = [None if t is None else t.data_ptr() for t in launch.tensors]
     if launch.compiled is None or len(set(present)) < len(present) or set(used) - set(known):
         return None  # interpreted, aliased or copied
+    if any(t.data_ptr() not in used for t in outputs):
+        return None  # torch computed an output
 
     slots = [-1 if address is None else known.index(address) for address in used]
     layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in outputs]

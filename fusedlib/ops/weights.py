@@ -1,6 +1,4 @@
-"""Checking a `Weight` or a `Norm`, and passing it through a torch op as plain arguments."""
-
-from typing import Any
+"""Checking a `Weight` or a `Norm`."""
 
 import torch
 from torch import Tensor
@@ -11,25 +9,11 @@ from fusedlib.reference.formats import FP8
 from fusedlib.reference.weights import SCALINGS, Norm, Weight, scales_shape
 
 
-def as_weight(name: str, weight: Any) -> Weight:
-    if not isinstance(weight, Weight):
-        raise InputError(f"{name} must be a fusedlib.Weight; got {type(weight).__name__}")
-    return weight
-
-
-def norm_fields(norm: Any) -> tuple[Tensor | None, float]:
+def checked_norm(norm: Norm | None, x: Tensor) -> Norm | None:
     if norm is None:
-        return None, 0.0
-    if not isinstance(norm, Norm) or norm.weight is None:
-        raise InputError(f"norm must be a fusedlib.Norm with a weight; got {type(norm).__name__}")
-    return norm
-
-
-def checked_norm(weight: Tensor | None, eps: float, x: Tensor) -> Norm | None:
-    if weight is None:
         return None
-    check_rows("norm.weight", weight, FLOATS, x.device, x.shape[-1:])
-    return Norm(weight, number("norm.eps", eps, 0))
+    check_rows("norm.weight", norm.weight, FLOATS, x.device, x.shape[-1:])
+    return Norm(norm.weight, number("norm.eps", norm.eps, 0))
 
 
 def check_weight(name: str, weight: Weight, x: Tensor, sizes: dict[str, int | None]) -> None:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fusedlib as fl
+from fusedlib.ops import find
 
 
 def padded_batch(device, slots=(5, -1, 0), positions=(1, 1_000_000, 2)):
@@ -72,3 +73,20 @@ def test_an_fp8_cache_divides_by_each_heads_scale_and_saturates(device, backend)
 
     assert keys.float()[0, :, 0].tolist() == [448, 6]
     assert (values.float() == 12).all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("scale", [-1.0, 0.0, torch.inf, torch.nan])
+def test_a_scale_that_is_not_positive_is_refused_or_caches_nan(scale, device):
+    q, k, v = torch.randn(3, 2, 1, 16, device=device)
+    index, table = torch.arange(2, device=device), fl.rope_table(16, 8, base=1e4, device=device)
+    scales = {"k_scale": torch.tensor(scale).to(device), "v_scale": torch.ones(1).to(device)}
+    options = {"style": "neox", "q_weight": None, "k_weight": None, "eps": None}
+    for file in ("kernel", "reference"):  # as on a GPU, where no host looks at the scale
+        keys, values = torch.zeros(2, 1, 2, 1, 16, device=device).to(torch.float8_e4m3fn)
+        find("rope_cache_", file)(index, q, k, v, table, keys, values, index, **scales, **options)
+        assert keys.float().isnan().all()
+        assert values.float().isfinite().all()
+    if device.type == "cpu":
+        with pytest.raises(fl.InputError, match="k_scale must be positive"):
+            fl.rope_cache_(index, q, k, v, table, keys, values, index, **scales)

@@ -77,9 +77,63 @@ def test_leading_dimensions_are_free(name, transposed, device, backend):
     torch.testing.assert_close(floats(got), want, rtol=0, atol=0)
 
 
-def test_parameters_give_outputs_with_no_gradient(device, backend):
-    x, weight = torch.randn(2, 8, device=device), torch.nn.Parameter(torch.ones(8, device=device))
-    assert not fl.rms_norm_quant(x, weight, eps=0, backend=backend).scales.requires_grad
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("function", ["rope", "rope_", "rms_norm_quant", "linear"])
+def test_a_forward_pass_takes_parameters_and_a_backward_pass_raises(function, compiled, device):
+    weight = torch.nn.Parameter(torch.rand(16, device=device) + 1)
+    positions, table = torch.arange(2, device=device), fl.rope_table(16, 8, base=1e4, device=device)
+
+    def forward(x):
+        if function == "linear":
+            return fl.linear(x, fl.Weight(table), norm=fl.Norm(weight, 0.0))
+        if function == "rms_norm_quant":
+            return fl.rms_norm_quant(x, weight, eps=0.0).dequantize()
+        qkv = x * weight
+        q, _ = getattr(fl, function)(positions, qkv[:, :2], qkv[:, 2:3], table)
+        return q if function == "rope" else qkv
+
+    x = torch.randn(2, 4, 16, device=device)
+    with torch.no_grad():
+        want = forward(x)
+    torch._dynamo.reset()
+    got = (torch.compile(forward, fullgraph=True, backend="aot_eager") if compiled else forward)(x)
+    torch.testing.assert_close(got, want)
+    with pytest.raises(fl.Unavailable, match=f"{function} serves inference"):
+        got.sum().backward()
+
+
+def test_the_registered_op_refuses_a_backward_pass_too():
+    logits = torch.randn(2, 8, requires_grad=True)
+    with Recorder() as recorder, torch.no_grad():
+        fl.grouped_topk(logits, top_k=2, scoring="softmax")
+    op, args = recorder.call
+    with pytest.raises(fl.Unavailable, match="no gradient"):
+        op(*args)[0].sum().backward()
+
+
+def test_weights_and_defaults_pass_through_a_graph_with_dynamic_shapes(device):
+    weight = fl.Weight.quantize(torch.randn(32, 32, device=device), "channel")
+    norm = fl.Norm(torch.rand(32, device=device), 1e-6)
+
+    def forward(x):
+        y, summed = fl.rms_norm(fl.linear(x, weight, norm=norm), norm.weight, eps=0.1, residual=x)
+        return fl.quantize(fl.linear(y, weight, residual=summed)).dequantize()
+
+    compiled = torch.compile(forward, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in torch.randn(8, 32, device=device).split([3, 5]):
+        assert torch.equal(compiled(x), forward(x))
+
+
+@pytest.mark.parametrize(
+    ("more", "keywords", "message"),
+    [
+        ((), {}, "'eps'"), ((), {"eps": 0, "gema": True}, "'gema'"),
+        ((0.1,), {}, "positional"), ((), {"eps": 0, "x": None}, "multiple values"),
+    ],
+)  # fmt: skip
+def test_a_call_that_does_not_fit_the_signature_is_a_type_error(more, keywords, message):
+    with pytest.raises(TypeError, match=message):
+        fl.rms_norm(torch.ones(2, 8), torch.ones(8), *more, **keywords)
 
 
 def strided(x):

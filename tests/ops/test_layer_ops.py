@@ -91,7 +91,8 @@ WRONG = {
     ],
     "fp8_linear": [
         ("values", torch.Tensor.float), ("values", lambda x: x.t().contiguous().t()),
-        ("scales", lambda s: s[:1]), ("scales", lambda s: s[:, 0]), ("scales", torch.Tensor.half),
+        ("scales", lambda s: s.repeat(2, 1)), ("scales", lambda s: s[:, 0]),
+        ("scales", torch.Tensor.half),
         ("weight", lambda w: w[:, 1:]), ("weight", lambda w: w.t().contiguous().t()),
         ("weight", lambda w: w.view(torch.float8_e4m3fnuz)), ("weight", lambda w: w.to("meta")),
         ("weight_scales", lambda s: s[1:]), ("weight_scales", lambda s: s.t()),

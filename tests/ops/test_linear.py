@@ -88,3 +88,25 @@ def test_the_judge_sees_lost_columns_and_wrong_scales(fault, case):
     found = check_one(LINEAR, "yours", kernel, case, PLAIN, 4, torch.bfloat16, torch.device("cpu"))
 
     assert found.detail.startswith("y[")
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize(
+    ("scaling", "options"),
+    [
+        ("channel", {"quant": "fp8_static"}),
+        ("channel", {"quant": "fp8_per_group", "group_size": 64}),
+        ("block", {"quant": "fp8_static"}),
+        ("block", {"quant": "fp8_per_token"}),
+        ("block", {"quant": "fp8_per_group", "group_size": 64}),
+    ],
+)
+def test_it_takes_what_the_norm_gives(scaling, options, tokens, device, backend):
+    torch.manual_seed(0)
+    x, gains = torch.randn(tokens, 320, device=device), torch.linspace(0.1, 4, 320, device=device)
+    scale = torch.tensor([0.03], device=device) if options["quant"] == "fp8_static" else None
+    out = fl.rms_norm_quant(x, gains, eps=1e-6, scale=scale, backend="reference", **options)
+    weight = fl.Weight.quantize(torch.randn(32, 320, device=device) / 32, scaling)
+    y = fl.fp8_linear(out.values, out.scales, weight.values, weight.scales, backend=backend)
+    want = out.dequantize() @ weight.dequantize().T
+    torch.testing.assert_close(y.float(), want, rtol=2**-7, atol=2**-8)

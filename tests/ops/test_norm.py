@@ -165,3 +165,26 @@ def test_the_oracle_is_transformers_norm(module):
         keep_normed=True, precision=torch.float64,
     )  # fmt: skip
     torch.testing.assert_close(out.normed, layer(x + residual))
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (3, 100), (2, 3, 5120)])
+def test_the_plain_norm_is_pytorchs(shape, device, backend):
+    torch.manual_seed(0)
+    x, residual = torch.randn(2, *shape, device=device).bfloat16()
+    weight = torch.randn(shape[-1], device=device).bfloat16()
+
+    def want(h):
+        return torch.rms_norm(h.double(), shape[-1:], weight.double(), 1e-6).bfloat16()
+
+    torch.testing.assert_close(fl.rms_norm(x, weight, eps=1e-6, backend=backend), want(x))
+    got = fl.rms_norm(x, weight, eps=1e-6, residual=residual, backend=backend)
+    torch.testing.assert_close(got, (want(x + residual), x + residual))
+
+
+@pytest.mark.parametrize("quant", ["fp8_per_token", "fp8_per_group"])
+def test_a_norm_and_then_quantize_give_the_fused_ops_bytes(quant, device, backend):
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, 384, device=device).bfloat16(), torch.randn(384, device=device)
+    fused = fl.rms_norm_quant(x, weight, eps=1e-6, quant=quant, backend=backend)
+    apart = fl.quantize(fl.rms_norm(x, weight, eps=1e-6, backend=backend), quant=quant)
+    assert torch.equal(apart.dequantize(), fused.dequantize())

@@ -52,6 +52,7 @@ def test_rows_of_nan_or_infinity_give_distinct_experts_and_spoil_no_other(route,
     weights, ids = route(logits, **options)
     assert (weights[:2], ids[:2]) == route(logits[:2], **options)
     assert ids[0] == [15, 14, 13, 12]
+    assert torch.tensor(weights).isfinite().all()
     assert all(len(set(row) & set(range(16))) == 4 for row in ids)
 
 
@@ -77,3 +78,14 @@ def test_it_routes_as_deepseek_v3_does(route):
     for *got, weights, ids in zip(*route(logits, bias, **options), *want, strict=True):
         by_expert = dict(zip(ids.tolist(), weights.tolist(), strict=True))
         assert dict(zip(got[1], got[0], strict=True)) == pytest.approx(by_expert, rel=1e-5)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("bias", [None, [0.1] * 8])
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_a_score_of_nan_weighs_nothing(route, scoring, bias, renormalize):
+    logits = torch.full((2, 8), torch.nan)
+    logits[1, 5] = 0
+    weights, _ = route(logits, bias, top_k=2, scoring=scoring, renormalize=renormalize)
+    alone = 0 if scoring == "softmax" else 1 if renormalize else 0.5
+    assert weights == [[0, 0], pytest.approx([alone, 0])]

@@ -27,14 +27,16 @@ def test_a_library_has_arms_only_for_the_ops_that_it_has():
 
 
 @pytest.mark.parametrize(("name", "arm"), ARMS)
-def test_an_arm_is_right_or_says_why_it_cannot_run(name, arm, device):
+def test_an_arm_that_can_run_here_is_right(name, arm, device):
     fusion, adapter = FUSIONS[name], peers.adapters(name)[arm]
 
     case = (fusion.variants if fusion.large else fusion.cases)[0]
 
     outcome = checked(fusion, lambda **inputs: adapter(**inputs)(), case, device)
 
-    assert outcome.status == "passed" or (outcome.status == "skipped" and outcome.detail), outcome
+    if outcome.status == "skipped" and outcome.detail:
+        pytest.skip(outcome.detail)
+    assert outcome.status == "passed", outcome
 
 
 @pytest.mark.parametrize("name", ["rope", "qk_norm_rope"])

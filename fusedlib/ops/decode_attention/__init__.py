@@ -10,6 +10,7 @@ from fusedlib.arguments import (
     INDICES,
     as_writable_tokens,
     check_choice,
+    check_positive,
     check_rows,
     check_scalar_tensor,
     check_tensor,
@@ -17,13 +18,15 @@ from fusedlib.arguments import (
     number,
 )
 from fusedlib.errors import InputError
-from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
 from fusedlib.reference.formats import FP8
 
 HEAD_DIMS = range(16, 257, 2)
 
 
+@op(mutates=("key_cache", "value_cache"))
 def decode_attention(
     q: Tensor,
     key_cache: Tensor,
@@ -60,32 +63,6 @@ def decode_attention(
 
     Only the caches are changed. On the CPU, a length, block or position out of range is an error.
     """
-    return _decode_attention_op(
-        q, key_cache, value_cache, block_table, lengths, k_scale, v_scale, k, v, positions, table,
-        q_weight, k_weight, scale, style, eps, constant, backend,
-    )  # fmt: skip
-
-
-def _decode_attention(
-    q: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor,
-    lengths: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    k: Tensor | None,
-    v: Tensor | None,
-    positions: Tensor | None,
-    table: Tensor | None,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    scale: float | None,
-    style: str,
-    eps: float,
-    constant: bool,
-    backend: str,
-) -> Tensor:
     _check_caches(q, key_cache, value_cache, k_scale=k_scale, v_scale=v_scale)
     rows, _, head_dim = q.shape
     check_rows("block_table", block_table, (torch.int32,), q.device)
@@ -112,23 +89,19 @@ def _decode_attention(
         "k_scale": k_scale, "v_scale": v_scale, "k": k, "v": v, "positions": positions,
         "table": table, "q_weight": q_weight, "k_weight": k_weight,
     }  # fmt: skip
-    if backend != SHAPES and k is not None:
+    if backend == SHAPES:
+        return q.new_empty(q.shape)
+    if k is not None:
         caches = {"key_cache": key_cache, "value_cache": value_cache}
         check_apart(caches, q=q, block_table=block_table, lengths=lengths, **tensors)
-    if backend != SHAPES and q.is_cpu:
+    if q.is_cpu:
+        check_positive(k_scale=k_scale, v_scale=v_scale)
         _check_ranges(key_cache, block_table, lengths, positions, table)
-
-    def shapes(q: Tensor, *_: Any, **__: Any) -> Tensor:
-        return q.new_empty(q.shape)
-
-    out = implementation("decode_attention", backend, q.device, shapes)(
+    return implementation("decode_attention", backend, q.device)(
         q, key_cache, value_cache, block_table, lengths,
         scale=head_dim**-0.5 if scale is None else number("scale", scale), style=style,
         eps=number("eps", eps, 0), constant=flag("constant", constant), **tensors,
     )  # fmt: skip
-    if k is not None:
-        torch.autograd.graph.increment_version((key_cache, value_cache))
-    return out
 
 
 def _check_caches(q: Tensor, key_cache: Tensor, value_cache: Tensor, **scales: Any) -> None:
@@ -199,6 +172,3 @@ def _check_ranges(
     for name, values, most in limits:
         if len(outside := values[(values < 0) | (values > most)]):
             raise InputError(f"{name} holds {outside[0]}, outside 0 to {most}")
-
-
-_decode_attention_op = register("decode_attention", _decode_attention, ("key_cache", "value_cache"))

@@ -1,19 +1,19 @@
 """The routed experts of an MoE layer, for a decode step."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fusedlib.arguments import check_rows, flag, number
 from fusedlib.errors import InputError
-from fusedlib.ops.dispatch import implementation, register
-from fusedlib.ops.weights import as_weight, check_weight, checked_norm, norm_fields
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
+from fusedlib.ops.weights import check_weight, checked_norm
 from fusedlib.reference.weights import Norm, Weight
 
 MAX_TOKENS = 256
 
 
+@op()
 def experts(
     x: Tensor,
     gate_up: Weight,
@@ -36,43 +36,17 @@ def experts(
     constant: a promise that no kernel of this step writes the experts, their scales or the norm's
         weight. The kernels then load them while the one before is still running.
     """
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        if as_weight(name, weight).bias is not None:
-            raise InputError(f"{name}.bias must be None: experts have no bias")
-    norm_weight, eps = norm_fields(norm)
-    return _experts_op(
-        x, gate_up.values, gate_up.scales, down.values, down.scales, weights, ids, norm_weight,
-        residual, gate_up.scaling, down.scaling, eps, scale, constant, backend,
-    )  # fmt: skip
-
-
-def _experts(
-    x: Tensor,
-    gate_up_values: Tensor,
-    gate_up_scales: Tensor | None,
-    down_values: Tensor,
-    down_scales: Tensor | None,
-    weights: Tensor,
-    ids: Tensor,
-    norm_weight: Tensor | None,
-    residual: Tensor | None,
-    gate_up_scaling: str | None,
-    down_scaling: str | None,
-    eps: float,
-    scale: float,
-    constant: bool,
-    backend: str,
-) -> Tensor:
     check_rows("x", x)
     if x.dim() != 2 or x.shape[0] > MAX_TOKENS:
         raise InputError(
             f"x must be [tokens, hidden] with at most {MAX_TOKENS} tokens; got {list(x.shape)}"
         )
     tokens, hidden = x.shape
-    gate_up = Weight(gate_up_values, gate_up_scales, gate_up_scaling)  # type: ignore[arg-type]
-    down = Weight(down_values, down_scales, down_scaling)  # type: ignore[arg-type]
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        if weight.bias is not None:
+            raise InputError(f"{name}.bias must be None: experts have no bias")
     check_weight("down", down, x, {"experts": None, "hidden": hidden, "inner": None})
-    count, _, inner = down_values.shape
+    count, _, inner = down.values.shape
     check_weight("gate_up", gate_up, x, {"experts": count, "rows": 2 * inner, "hidden": hidden})
     check_rows("ids", ids, (torch.int32,), x.device)
     if ids.dim() != 2 or ids.shape[0] != tokens:
@@ -80,14 +54,9 @@ def _experts(
     check_rows("weights", weights, (torch.float32,), x.device, ids.shape)
     if residual is not None:
         check_rows("residual", residual, (x.dtype,), x.device, x.shape)
-
-    def shapes(x: Tensor, *_: Any, **__: Any) -> Tensor:
+    if backend == SHAPES:
         return x.new_empty(x.shape)
-
-    return implementation("experts", backend, x.device, shapes)(
-        x, gate_up, down, weights, ids, norm=checked_norm(norm_weight, eps, x),
+    return implementation("experts", backend, x.device)(
+        x, gate_up, down, weights, ids, norm=checked_norm(norm, x),
         scale=number("scale", scale), residual=residual, constant=flag("constant", constant),
     )  # fmt: skip
-
-
-_experts_op = register("experts", _experts)

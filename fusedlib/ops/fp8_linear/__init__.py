@@ -1,7 +1,5 @@
 """A linear layer on FP8 activations and weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,7 +14,8 @@ from fusedlib.arguments import (
 )
 from fusedlib.errors import InputError
 from fusedlib.ops import calls
-from fusedlib.ops.dispatch import SHAPES, choose_backend, implementation, register
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, choose_backend, implementation
 from fusedlib.ops.fp8_linear import library
 from fusedlib.reference.formats import BLOCK, FP8
 
@@ -24,6 +23,7 @@ KERNEL_TOKENS = 64
 """The most tokens that the Triton kernel serves. Beyond them, arithmetic starts to matter."""
 
 
+@op()
 def fp8_linear(
     values: Tensor,
     scales: Tensor,
@@ -37,26 +37,15 @@ def fp8_linear(
 ) -> Tensor:
     """FP8 values [..., K] times FP8 weight [N, K] transposed, each dequantised, rounded once.
 
-    scales, weight_scales: float32. Either [..., 1] and [N, 1], for tokens and channels; or
-        [..., K / 128] and [N / 128, K / 128], rounded up, for groups and square blocks.
+    weight_scales: float32 [N, 1] for channels, or [N / 128, K / 128], rounded up, for blocks.
+    scales: float32: one number, [..., 1] for tokens, or [..., K / 128] or [..., K / 64],
+        rounded up, for groups.
     gated: the weight's rows are gate, then up, and the result is silu(gate) * up, [..., N / 2].
 
     The Triton back end hands more than 64 tokens to a library: vLLM's CUTLASS GEMM where it is
-    installed, else PyTorch's. `calls` counts those under "library".
+    installed, else PyTorch's. `calls` counts those under "library". Groups that are not the
+    weight's stay with the kernel, 64 tokens at a time.
     """
-    return _fp8_linear_op(values, scales, weight, weight_scales, bias, out_dtype, gated, backend)
-
-
-def _fp8_linear(
-    values: Tensor,
-    scales: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    gated: bool,
-    backend: str,
-) -> Tensor:
     check_rows("values", values, FP8)
     device, leading, depth = values.device, values.shape[:-1], values.shape[-1]
     check_rows("weight", weight, (values.dtype,), device)
@@ -72,22 +61,35 @@ def _fp8_linear(
             f"weight_scales must be [{rows}, 1] for channels, or {list(blocks)} for blocks of "
             f"{BLOCK}; got {list(weight_scales.shape)}"
         )
-    check_tensor("scales", scales, (torch.float32,), device, (*leading, weight_scales.shape[1]))
+    scales = _token_scales(scales, values)
     if bias is not None:
         check_rows("bias", bias, FLOATS, device, (rows,))
     check_choice("out_dtype", out_dtype, FLOATS)
+    if backend == SHAPES:
+        return values.new_empty(*leading, rows // 2 if gated else rows, dtype=out_dtype)
 
-    def shapes(values: Tensor, *_: Any, **__: Any) -> Tensor:
-        return values.new_empty(values.shape[0], rows // 2 if gated else rows, dtype=out_dtype)
-
-    values, scales = as_tokens(values, 1), as_tokens(scales, 1)
-    run = implementation("fp8_linear", backend, device, shapes)
-    triton = backend != SHAPES and choose_backend(device, backend)[0] == "triton"
-    if triton and len(values) > KERNEL_TOKENS:
-        run = library.fp8_linear
+    values = as_tokens(values, 1)
+    run = implementation("fp8_linear", backend, device)
+    options = {"bias": bias, "out_dtype": out_dtype, "gated": gated}
+    if len(values) <= KERNEL_TOKENS or choose_backend(device, backend)[0] != "triton":
+        y = run(values, scales, weight, weight_scales, **options)
+    elif scales.shape[1] in (1, groups := weight_scales.shape[1]):
         calls["fp8_linear", "library"] += 1
-    y = run(values, scales, weight, weight_scales, bias=bias, out_dtype=out_dtype, gated=gated)
+        y = library.fp8_linear(values, scales.expand(-1, groups), weight, weight_scales, **options)
+    else:
+        parts = zip(values.split(KERNEL_TOKENS), scales.split(KERNEL_TOKENS), strict=True)
+        y = torch.cat([run(*part, weight, weight_scales, **options) for part in parts])
     return with_leading(y, leading)
 
 
-_fp8_linear_op = register("fp8_linear", _fp8_linear)
+def _token_scales(scales: Tensor, values: Tensor) -> Tensor:
+    """The scales as [tokens, groups]. One that is shared is repeated with a stride of 0."""
+    check_tensor("scales", scales, (torch.float32,), values.device)
+    *leading, depth = values.shape
+    groups = [1, *((depth + size - 1) // size for size in (BLOCK, BLOCK // 2))]
+    if scales.numel() == 1:
+        scales = scales.view(()).expand(*leading, 1)
+    if all(scales.shape != (*leading, count) for count in groups):
+        shapes = " or ".join(str([*leading, count]) for count in groups)
+        raise InputError(f"scales must be one number, or {shapes}; got {list(scales.shape)}")
+    return as_tokens(scales, 1)

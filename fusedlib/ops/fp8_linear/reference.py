@@ -20,17 +20,18 @@ def fp8_linear(
 ) -> Tensor:
     """values [tokens, K] times weight [N, K] transposed, both dequantised, rounded once.
 
-    Either scales is [tokens, 1] and weight_scales [N, 1], or each has an entry for every 128
-    columns: scales is [tokens, K / 128], and weight_scales [N / 128, K / 128], rounded up.
+    weight_scales is [N, 1], or [N / 128, K / 128] for blocks. scales is [tokens, 1],
+    [tokens, K / 128] or [tokens, K / 64]. Each size is rounded up.
     If `gated`, the weight's rows are gate | up, and the result is silu(gate) * up.
     """
     rows, columns = weight.shape
     if weight_scales.shape != (rows, 1):
         weight_scales = weight_scales.repeat_interleave(BLOCK, 0)[:rows]
+    if scales.dim() == 2 and scales.shape[1] > 1:
+        group = BLOCK if scales.shape[1] == -(-columns // BLOCK) else BLOCK // 2
+        scales = scales.repeat_interleave(group, 1)[:, :columns]
     if weight_scales.shape[1] > 1:
-        scales, weight_scales = (
-            s.repeat_interleave(BLOCK, 1)[:, :columns] for s in (scales, weight_scales)
-        )
+        weight_scales = weight_scales.repeat_interleave(BLOCK, 1)[:, :columns]
     y = (values.to(precision) * scales) @ (weight.to(precision) * weight_scales).T
     y = (y if bias is None else y + bias).to(out_dtype)
     return silu_mul(y, precision) if gated else y

@@ -1,7 +1,5 @@
 """Choosing each token's experts."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,11 +15,13 @@ from fusedlib.arguments import (
     with_leading,
 )
 from fusedlib.errors import InputError
-from fusedlib.ops.dispatch import implementation, register
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
 
 MAX_EXPERTS = 1024
 
 
+@op()
 def grouped_topk(
     logits: Tensor,
     *,
@@ -39,8 +39,8 @@ def grouped_topk(
 ) -> tuple[Tensor, Tensor]:
     """Route logits [..., experts]: float32 weights and int32 ids, best expert first.
 
-    Ties go to the lower index, for groups and for experts. NaN ranks last, and never yields a
-    repeated id.
+    Ties go to the lower index, for groups and for experts. NaN ranks last, never yields a
+    repeated id, and weighs 0.
 
     scoring: "softmax" or "sigmoid".
     topk_groups: how many of the `num_groups` groups are kept. Needed if there are several.
@@ -50,26 +50,6 @@ def grouped_topk(
     num_shared: appends this many columns, with ids from `experts` on and `shared_weight`.
     padding: bool [...]. These rows get ids of -1 and weights of 0.
     """
-    return _grouped_topk_op(
-        logits, bias, padding, top_k, scoring, num_groups, topk_groups, renormalize, scale,
-        num_shared, shared_weight, backend,
-    )  # fmt: skip
-
-
-def _grouped_topk(
-    logits: Tensor,
-    bias: Tensor | None,
-    padding: Tensor | None,
-    top_k: int,
-    scoring: str,
-    num_groups: int,
-    topk_groups: int | None,
-    renormalize: bool,
-    scale: float,
-    num_shared: int,
-    shared_weight: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
     check_rows("logits", logits)
     device, leading, experts = logits.device, logits.shape[:-1], logits.shape[-1]
     if experts > MAX_EXPERTS:
@@ -93,18 +73,13 @@ def _grouped_topk(
     if padding is not None:
         check_tensor("padding", padding, (torch.bool,), device, leading)
         padding = as_tokens(padding, 0)
-
-    def shapes(logits: Tensor, **_: Any) -> list[Tensor]:
-        shape = (logits.shape[0], top_k + num_shared)
-        return [logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32)]
-
-    weights, ids = implementation("grouped_topk", backend, device, shapes)(
+    if backend == SHAPES:
+        weights = logits.new_empty(*leading, top_k + num_shared, dtype=torch.float32)
+        return weights, torch.empty_like(weights, dtype=torch.int32)
+    weights, ids = implementation("grouped_topk", backend, device)(
         as_tokens(logits, 1), top_k=top_k, scoring=scoring, num_groups=num_groups,
         topk_groups=kept, bias=bias, renormalize=renormalize, scale=number("scale", scale),
         num_shared=num_shared, shared_weight=number("shared_weight", shared_weight),
         padding=padding,
     )  # fmt: skip
     return with_leading(weights, leading), with_leading(ids, leading)
-
-
-_grouped_topk_op = register("grouped_topk", _grouped_topk)

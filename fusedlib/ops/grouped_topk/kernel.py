@@ -132,7 +132,7 @@ def route(row_ptr: tl.tensor, bias_ptr: tl.tensor, OUT: tl.constexpr, P: tl.cons
     if P.softmax and P.renormalize and bias_ptr is None:
         terms = (terms[0], 1.0)  # type: ignore[index]  # the sum cancels, so it is not computed
     weights = score(tl.load(row_ptr + ids).to(tl.float32), terms, P)
-    weights = tl.where(tl.arange(0, OUT) < P.top_k, weights, 0.0)
+    weights = tl.where(tl.arange(0, OUT) < P.top_k, at_least(weights, 0.0), 0.0)  # NaN weighs 0
     if P.renormalize:
         weights *= fast_inverse(tl.sum(weights, 0) + 1e-20, P)
     return ids, weights

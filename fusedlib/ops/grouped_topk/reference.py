@@ -46,7 +46,7 @@ def grouped_topk(
     else:
         ids = _best(choice, top_k)
 
-    weights = scores.gather(1, ids)
+    weights = scores.gather(1, ids).nan_to_num(0)
     if renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     weights = weights * scale

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedlib.arguments import (
@@ -15,11 +14,13 @@ from fusedlib.arguments import (
     with_leading,
 )
 from fusedlib.errors import InputError
-from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
 from fusedlib.ops.rope import MAX_HEAD_DIM, check_angles
 
 
+@op()
 def qk_norm_rope(
     positions: Tensor,
     qkv: Tensor,
@@ -37,11 +38,16 @@ def qk_norm_rope(
 
     qkv: [..., (num_q_heads + 2 * num_kv_heads) * head_dim]; the weights are [head_dim].
     """
-    return _qk_norm_rope_op(
-        positions, qkv, table, q_weight, k_weight, num_q_heads, num_kv_heads, eps, style, backend
-    )
+    options = _check_packed(qkv, q_weight, k_weight, num_q_heads, num_kv_heads, eps)
+    positions, _ = check_angles(positions, None, table, style, qkv, 1, q_weight.shape[0], backend)
+    if backend == SHAPES:
+        return qkv.new_empty(qkv.shape)
+    run = implementation("qk_norm_rope", backend, qkv.device)
+    out = run(positions, as_tokens(qkv, 1), table, q_weight, k_weight, style=style, **options)
+    return with_leading(out, qkv.shape[:-1])
 
 
+@op(mutates=("qkv",))
 def qk_norm_rope_(
     positions: Tensor,
     qkv: Tensor,
@@ -56,52 +62,15 @@ def qk_norm_rope_(
     backend: str = "auto",
 ) -> Tensor:
     """`qk_norm_rope` in place."""
-    _qk_norm_rope_in_place_op(
-        positions, qkv, table, q_weight, k_weight, num_q_heads, num_kv_heads, eps, style, backend
-    )
-    return qkv
-
-
-def _qk_norm_rope(
-    positions: Tensor,
-    qkv: Tensor,
-    table: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    num_q_heads: int,
-    num_kv_heads: int,
-    eps: float,
-    style: str,
-    backend: str,
-) -> Tensor:
     options = _check_packed(qkv, q_weight, k_weight, num_q_heads, num_kv_heads, eps)
     positions, _ = check_angles(positions, None, table, style, qkv, 1, q_weight.shape[0], backend)
-    run = implementation("qk_norm_rope", backend, qkv.device, _qkv_shapes)
-    out = run(positions, as_tokens(qkv, 1), table, q_weight, k_weight, style=style, **options)
-    return with_leading(out, qkv.shape[:-1])
-
-
-def _qk_norm_rope_in_place(
-    positions: Tensor,
-    qkv: Tensor,
-    table: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    num_q_heads: int,
-    num_kv_heads: int,
-    eps: float,
-    style: str,
-    backend: str,
-) -> None:
-    options = _check_packed(qkv, q_weight, k_weight, num_q_heads, num_kv_heads, eps)
-    positions, _ = check_angles(positions, None, table, style, qkv, 1, q_weight.shape[0], backend)
-    run = implementation("qk_norm_rope_", backend, qkv.device, _qkv_shapes)
     qkv = as_writable_tokens("qkv", qkv, 1)
     if backend != SHAPES:
         weights = {"q_weight": q_weight, "k_weight": k_weight}
         check_apart({"qkv": qkv}, positions=positions, table=table, **weights)
-    run(positions, qkv, table, q_weight, k_weight, style=style, **options)
-    torch.autograd.graph.increment_version(qkv)
+        run = implementation("qk_norm_rope_", backend, qkv.device)
+        run(positions, qkv, table, q_weight, k_weight, style=style, **options)
+    return qkv
 
 
 def _check_packed(
@@ -119,13 +88,3 @@ def _check_packed(
     check_rows("q_weight", q_weight, FLOATS, qkv.device, (head_dim,))
     check_rows("k_weight", k_weight, (q_weight.dtype,), qkv.device, (head_dim,))
     return {"num_q_heads": q_heads, "num_kv_heads": kv_heads, "eps": number("eps", eps, 0)}
-
-
-def _qkv_shapes(_: Tensor, qkv: Tensor, *__: Any, **___: Any) -> Tensor:
-    return qkv.new_empty(qkv.shape)
-
-
-_qk_norm_rope_op = register("qk_norm_rope", _qk_norm_rope)
-
-
-_qk_norm_rope_in_place_op = register("qk_norm_rope_", _qk_norm_rope_in_place, ("qkv",))

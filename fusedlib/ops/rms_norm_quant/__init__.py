@@ -1,28 +1,34 @@
-"""RMSNorm followed by quantisation."""
-
-from typing import Any
+"""RMSNorm, alone or followed by quantisation."""
 
 import torch
 from torch import Tensor
 
-from fusedlib.arguments import FLOATS, as_tokens, check_rows, flag, number
-from fusedlib.ops.dispatch import implementation, register
-from fusedlib.ops.quantized import as_format, check_format, pack, unpack
-from fusedlib.reference.formats import Format, Quantized, empty_quantized
+from fusedlib.arguments import FLOATS, as_tokens, check_rows, flag, number, with_leading
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
+from fusedlib.ops.quantized import (
+    as_format,
+    check_format,
+    check_width,
+    quantized_result,
+    with_leading_quantized,
+)
+from fusedlib.reference.formats import Quantized, empty_quantized
 from fusedlib.reference.quant import default_fp8
 
 
+@op(result=quantized_result)
 def rms_norm_quant(
     x: Tensor,
     weight: Tensor,
     *,
     eps: float,
     residual: Tensor | None = None,
-    quant: str = "fp8_per_token",
     scale: Tensor | None = None,
     scale_ub: Tensor | None = None,
     gemma: bool = False,
     keep_normed: bool = False,
+    quant: str = "fp8_per_token",
     group_size: int = 128,
     scale_layout: str = "row",
     ue8m0: bool = False,
@@ -41,47 +47,48 @@ def rms_norm_quant(
     ue8m0: round FP8 group scales up to powers of two.
     fp8_dtype: by default the device's own, which is e4m3fnuz on gfx942 and e4m3fn elsewhere.
     """
-    format = Format(quant, group_size, scale_layout, ue8m0, fp8_dtype or default_fp8(x))
-    out = _rms_norm_quant_op(
-        x, weight, residual, scale, scale_ub, eps, gemma, keep_normed, *format, backend
-    )
-    return unpack(out, format, scale, residual is not None, keep_normed)
-
-
-def _rms_norm_quant(
-    x: Tensor,
-    weight: Tensor,
-    residual: Tensor | None,
-    scale: Tensor | None,
-    scale_ub: Tensor | None,
-    eps: float,
-    gemma: bool,
-    keep_normed: bool,
-    quant: str,
-    group_size: int,
-    scale_layout: str,
-    ue8m0: bool,
-    fp8_dtype: torch.dtype,
-    backend: str,
-) -> list[Tensor]:
-    check_rows("x", x)
-    device, shape = x.device, x.shape
-    check_rows("weight", weight, FLOATS, device, (shape[-1],))
-    if residual is not None:
-        check_rows("residual", residual, (x.dtype,), device, shape)
-        residual = as_tokens(residual, 1)
-    format = as_format(quant, group_size, scale_layout, ue8m0, fp8_dtype)
+    rows, residual = _checked(x, weight, residual)
+    format = as_format(quant, group_size, scale_layout, ue8m0, fp8_dtype or default_fp8(x))
     keep_normed = flag("keep_normed", keep_normed)
     check_format("x", x, format, scale, scale_ub)
+    if backend == SHAPES:
+        out = empty_quantized(rows, format, scale, residual is not None, keep_normed)
+    else:
+        out = implementation("rms_norm_quant", backend, x.device)(
+            rows, weight, eps=number("eps", eps, 0), residual=residual, scale=scale,
+            scale_ub=scale_ub, gemma=flag("gemma", gemma), keep_normed=keep_normed,
+            **format._asdict(),
+        )  # fmt: skip
+    return with_leading_quantized(out, x.shape[:-1])
 
-    def shapes(x: Tensor, *_: Any, **__: Any) -> Quantized:
-        return empty_quantized(x, format, scale, residual is not None, keep_normed)
 
-    out = implementation("rms_norm_quant", backend, device, shapes)(
-        as_tokens(x, 1), weight, eps=number("eps", eps, 0), residual=residual, scale=scale,
-        scale_ub=scale_ub, gemma=flag("gemma", gemma), keep_normed=keep_normed, **format._asdict(),
-    )  # fmt: skip
-    return pack(out, shape[:-1])
+@op(result=lambda made, given: made[0] if given["residual"] is None else (made[0], made[1]))
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+    residual: Tensor | None = None,
+    gemma: bool = False,
+    backend: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`rms_norm_quant` with no quantisation. With a residual, it returns the norm and the sum."""
+    rows, residual = _checked(x, weight, residual)
+    if backend == SHAPES:
+        normed, summed = rows.new_empty(rows.shape), rows.new_empty(rows.shape)
+    else:
+        normed, summed = implementation("rms_norm", backend, x.device)(
+            rows, weight, eps=number("eps", eps, 0), residual=residual, gemma=flag("gemma", gemma)
+        )
+    normed = with_leading(normed, x.shape[:-1])
+    return normed if residual is None else (normed, with_leading(summed, x.shape[:-1]))
 
 
-_rms_norm_quant_op = register("rms_norm_quant", _rms_norm_quant)
+def _checked(x: Tensor, weight: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """x and the residual, each with a row a token."""
+    check_rows("x", x)
+    check_width("x", x)
+    check_rows("weight", weight, FLOATS, x.device, x.shape[-1:])
+    if residual is not None:
+        check_rows("residual", residual, (x.dtype,), x.device, x.shape)
+    return as_tokens(x, 1), None if residual is None else as_tokens(residual, 1)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import bucket, launch
+from fusedlib.kernels.launch import bucket, launch, row_stride
 from fusedlib.kernels.norm_blocks import norm_row
 from fusedlib.kernels.quant_blocks import pad_shuffled, padding_programs
 from fusedlib.kernels.row_blocks import RowPlan, row_plan
@@ -66,7 +66,12 @@ def rms_norm_quant_kernel(
 
 @cache
 def plan(
-    device: torch.device, tokens: int, width: int, format: Format, residual: bool, gemma: bool
+    device: torch.device,
+    tokens: int,
+    width: int,
+    format: Format | None,
+    residual: bool,
+    gemma: bool,
 ) -> NormPlan:
     """With no residual a row has half the bytes in flight, so mid sizes need more rows at once."""
     light = not residual and 256 < tokens <= 4096
@@ -98,17 +103,28 @@ def rms_norm_quant(
     out = empty_quantized(x, format, scale, residual is not None, keep_normed)
     p = plan(x.device, bucket(tokens), width, format, residual is not None, gemma)
     limit, scales = (scale_ub, out.scales) if scale is None else (scale, None)
+    scale_strides = out.scales.stride() if p.group else (0, 0)
     launch(
         rms_norm_quant_kernel,
         tokens * p.parts + padding_programs(tokens, format),
         (x, residual, weight, limit, out.values, scales, out.residual, out.normed),
-        (
-            x.stride(0),
-            0 if residual is None else residual.stride(0),
-            *(out.scales.stride() if p.group else (0, 0)),
-            tokens,
-            eps,
-        ),
+        (x.stride(0), row_stride(residual), *scale_strides, tokens, eps),
         p,
     )
     return out
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, *, eps: float, residual: Tensor | None, gemma: bool
+) -> tuple[Tensor, Tensor | None]:
+    tokens, width = x.shape
+    normed, summed = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
+    p = plan(x.device, bucket(tokens), width, None, residual is not None, gemma)
+    launch(
+        rms_norm_quant_kernel,
+        tokens * p.parts,
+        (x, residual, weight, None, None, None, summed, normed),
+        (x.stride(0), row_stride(residual), 0, 0, tokens, eps),
+        p,
+    )
+    return normed, summed

@@ -1,8 +1,5 @@
 """Rotary position embedding."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from fusedlib.arguments import (
@@ -16,12 +13,14 @@ from fusedlib.arguments import (
     with_leading,
 )
 from fusedlib.errors import InputError
-from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
 
 MAX_HEAD_DIM = 4096
 
 
+@op(result=lambda made, given: (made[0], None if given["k"] is None else made[1]))
 def rope(
     positions: Tensor,
     q: Tensor,
@@ -38,10 +37,18 @@ def rope(
         outside the table is an error on the CPU, and gives NaN on a GPU, where no host can look.
     style: "neox" pairs channels i and i + rotary_dim / 2; "gptj" pairs 2i and 2i + 1.
     """
-    out = _rope_op(positions, q, k, table, offsets, style, backend)
-    return out[0], None if k is None else out[1]
+    positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
+    if backend == SHAPES:
+        return q.new_empty(q.shape), None if k is None else k.new_empty(k.shape)
+    leading = q.shape[:-2]
+    q, k = implementation("rope", backend, q.device)(
+        positions, as_tokens(q, 2), None if k is None else as_tokens(k, 2), table,
+        style=style, offsets=offsets,
+    )  # fmt: skip
+    return with_leading(q, leading), None if k is None else with_leading(k, leading)
 
 
+@op(mutates=("q", "k"))
 def rope_(
     positions: Tensor,
     q: Tensor,
@@ -53,43 +60,13 @@ def rope_(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """`rope` in place. q and k may be views, such as slices of packed QKV."""
-    _rope_in_place_op(positions, q, k, table, offsets, style, backend)
-    return q, k
-
-
-def _rope(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    table: Tensor,
-    offsets: Tensor | None,
-    style: str,
-    backend: str,
-) -> list[Tensor]:
-    positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
-    out = implementation("rope", backend, q.device, _rope_shapes)(
-        positions, as_tokens(q, 2), None if k is None else as_tokens(k, 2), table,
-        style=style, offsets=offsets,
-    )  # fmt: skip
-    return [with_leading(x, q.shape[:-2]) for x in out if x is not None]
-
-
-def _rope_in_place(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    table: Tensor,
-    offsets: Tensor | None,
-    style: str,
-    backend: str,
-) -> None:
     positions, offsets = check_rope(positions, q, k, table, offsets, style, backend)
     q, k = as_writable_tokens("q", q, 2), None if k is None else as_writable_tokens("k", k, 2)
     if backend != SHAPES:
         check_apart({"q": q, "k": k}, positions=positions, table=table, offsets=offsets)
-    run = implementation("rope_", backend, q.device, _rope_shapes)
-    run(positions, q, k, table, style=style, offsets=offsets)
-    torch.autograd.graph.increment_version(q if k is None else (q, k))
+        run = implementation("rope_", backend, q.device)
+        run(positions, q, k, table, style=style, offsets=offsets)
+    return q, k
 
 
 def check_rope(
@@ -145,11 +122,3 @@ def check_angles(
             name = "positions" if offsets is None else "positions + offsets"
             raise InputError(f"{name} holds {outside[0]}, outside the table's {len(table)} rows")
     return as_tokens(positions, 0), None if offsets is None else as_tokens(offsets, 0)
-
-
-def _rope_shapes(_: Tensor, q: Tensor, k: Tensor | None, *__: Any, **___: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k) if x is not None]
-
-
-_rope_op = register("rope", _rope)
-_rope_in_place_op = register("rope_", _rope_in_place, ("q", "k"))

@@ -9,17 +9,20 @@ from fusedlib.arguments import (
     FLOATS,
     INDICES,
     as_writable_tokens,
+    check_positive,
     check_rows,
     check_tensor,
     number,
 )
 from fusedlib.errors import InputError
-from fusedlib.ops.dispatch import SHAPES, implementation, register
+from fusedlib.ops.declare import op
+from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
 from fusedlib.ops.rope import check_rope
 from fusedlib.reference.formats import FP8
 
 
+@op(mutates=("q", "k", "key_cache", "value_cache"))
 def rope_cache_(
     positions: Tensor,
     q: Tensor,
@@ -48,33 +51,10 @@ def rope_cache_(
         A slot past the caches' end is an error on the CPU, and writes nothing on a GPU.
     q_weight, k_weight, eps: first RMS-normalise each head of q and k.
     k_scale, v_scale: an FP8 cache holds x / scale. Each is float32: one number, or one a head.
+        One that is not positive and finite is an error on the CPU, and caches NaN on a GPU.
 
     Returns q, k and the two caches.
     """
-    _rope_cache_op(
-        positions, q, k, v, table, key_cache, value_cache, slots, q_weight, k_weight, k_scale,
-        v_scale, style, eps, backend,
-    )  # fmt: skip
-    return q, k, key_cache, value_cache
-
-
-def _rope_cache(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slots: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    style: str,
-    eps: float | None,
-    backend: str,
-) -> None:
     _check_heads(q, k, v)
     check_rope(positions, q, k, table, None, style, SHAPES)
     key_cache = _paged("key_cache", key_cache, k, (q.dtype, *FP8))
@@ -91,24 +71,21 @@ def _rope_cache(
     head_dim = q.shape[2]
     _check_scale("k_scale", k_scale, key_cache, head_dim)
     _check_scale("v_scale", v_scale, value_cache, head_dim)
-    if backend != SHAPES:
-        check_apart(
-            {"q": q, "k": k, "key_cache": key_cache, "value_cache": value_cache}, v=v,
-            positions=positions, table=table, slots=slots, q_weight=q_weight, k_weight=k_weight,
-            k_scale=k_scale, v_scale=v_scale,
-        )  # fmt: skip
-    if q.is_cpu and backend != SHAPES:
+    q, k = as_writable_tokens("q", q, 2), as_writable_tokens("k", k, 2)
+    v, value_cache = _as_heads("v", v, head_dim), _as_heads("value_cache", value_cache, head_dim)
+    if backend == SHAPES:
+        return q, k, key_cache, value_cache
+    optional = {"q_weight": q_weight, "k_weight": k_weight, "k_scale": k_scale, "v_scale": v_scale}
+    written = {"q": q, "k": k, "key_cache": key_cache, "value_cache": value_cache}
+    check_apart(written, v=v, positions=positions, table=table, slots=slots, **optional)
+    if q.is_cpu:
         _check_slots(slots, key_cache.shape[0] * key_cache.shape[1])
+        check_positive(k_scale=k_scale, v_scale=v_scale)
         cached = (slots >= 0).nonzero()[:, 0]
         check_rope(positions[cached], q[cached], None, table, None, style, backend)
-
-    implementation("rope_cache_", backend, q.device, _no_outputs)(
-        positions, as_writable_tokens("q", q, 2), as_writable_tokens("k", k, 2),
-        _as_heads("v", v, head_dim), table, key_cache,
-        _as_heads("value_cache", value_cache, head_dim), slots, style=style, q_weight=q_weight,
-        k_weight=k_weight, eps=eps, k_scale=k_scale, v_scale=v_scale,
-    )  # fmt: skip
-    torch.autograd.graph.increment_version((q, k, key_cache, value_cache))
+    return implementation("rope_cache_", backend, q.device)(
+        positions, q, k, v, table, key_cache, value_cache, slots, style=style, eps=eps, **optional
+    )
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -175,10 +152,3 @@ def _check_slots(slots: Tensor, capacity: int) -> None:
         raise InputError(f"slots holds {used[-1]}, outside the cache's {capacity} slots")
     if len(repeated := used[counts > 1]):
         raise InputError(f"slots holds {repeated[0]} more than once")
-
-
-def _no_outputs(*_: Any, **__: Any) -> None:
-    pass
-
-
-_rope_cache_op = register("rope_cache_", _rope_cache, ("q", "k", "key_cache", "value_cache"))

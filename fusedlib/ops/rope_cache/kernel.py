@@ -105,6 +105,7 @@ def rope_cache_kernel(
     store_pairs(source, a, b, live & ~is_v, P)
 
     if k_scale_ptr is not None:  # from the rounded k, as the unfused path has it
+        scale = tl.where((scale > 0) & (scale < float("inf")), scale, float("nan"))
         inverse = reciprocal(scale, P)
         a = e4m3_bits(divide_saturating(a.to(tl.float32), scale, inverse), P)
         b = e4m3_bits(divide_saturating(b.to(tl.float32), scale, inverse), P)

@@ -50,6 +50,7 @@ def write_cache(
     x, slots = x[: len(slots)][inside], slots[inside].long()
     if scale is not None:
         qmax = Format("fp8_static", fp8_dtype=cache.dtype).qmax
+        scale = scale.where(scale.isfinite() & (scale > 0), torch.nan)
         codes = (x.to(precision) / scale.view(-1, 1)).clamp(-qmax, qmax).to(cache.dtype)
         cache, x = cache.view(torch.uint8), codes.view(torch.uint8)
     cache[slots // block_size, slots % block_size] = x

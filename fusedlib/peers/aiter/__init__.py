@@ -3,37 +3,12 @@
 from torch import Tensor
 
 from fusedlib.peers.aiter import norm, rotary, routing
-from fusedlib.peers.aiter.backend import (
-    fp8_linear,
-    grouped_topk,
-    mla_norm_quant,
-    qk_norm_rope,
-    qk_norm_rope_,
-    rms_norm_quant,
-    rope,
-    rope_,
-    rope_cache_,
-    silu_mul_quant,
-)
 from fusedlib.peers.aiter.library import load, on_rocm
 from fusedlib.peers.calls import Launch, Norm, NormRope, Rope, Routing, adapter, mla_adapter
 from fusedlib.peers.loading import need
 from fusedlib.reference.formats import Quantized
 
-__all__ = [
-    "ADAPTERS",
-    "fp8_linear",
-    "grouped_topk",
-    "load",
-    "mla_norm_quant",
-    "qk_norm_rope",
-    "qk_norm_rope_",
-    "rms_norm_quant",
-    "rope",
-    "rope_",
-    "rope_cache_",
-    "silu_mul_quant",
-]
+__all__ = ["ADAPTERS", "load"]
 
 
 def _timed_norm_quant(call: Norm) -> Launch[Quantized]:

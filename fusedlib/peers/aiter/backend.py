@@ -1,7 +1,8 @@
 """backend="aiter": aiter's kernels, with what they leave out of each op done around them."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,14 +94,24 @@ def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
     return weights, ids
 
 
-def _not_adapted(*_: Any, **__: Any) -> NoReturn:
-    raise Unavailable(
-        "aiter is no back end of rope_cache_, silu_mul_quant or fp8_linear: its kernels for them "
-        "have no adapter here. Use backend='triton', which compiles for ROCm too"
+def serving(name: str) -> Callable[..., Any]:
+    """The function of this module that stands for the op `name`."""
+    served = (
+        rms_norm_quant,
+        mla_norm_quant,
+        rope,
+        rope_,
+        qk_norm_rope,
+        qk_norm_rope_,
+        grouped_topk,
     )
-
-
-rope_cache_ = silu_mul_quant = fp8_linear = _not_adapted
+    for function in served:
+        if function.__name__ == name:
+            return function
+    raise Unavailable(
+        f"aiter is no back end of {name}: its kernels for that have no adapter here. "
+        "Use backend='triton', which compiles for ROCm too"
+    )
 
 
 def _norm_quant(call: Norm, kv: Latent | None = None) -> norm.Pair:

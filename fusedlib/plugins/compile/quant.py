@@ -120,7 +120,7 @@ def _fuse(
     call = editor.fused(
         "rms_norm_quant", x, weight, residual, static, None, gemma, True, *format, eps=norm.eps
     )
-    names = ["codes", *["sum"] * bool(residual), "normed", *["scales"] * (not static)]
+    names = ["codes", *["scales"] * (not static), *["sum"] * bool(residual), "normed"]
     return {"call": call} | {n: editor.call(operator.getitem, call, i) for i, n in enumerate(names)}
 
 
