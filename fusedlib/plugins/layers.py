@@ -94,7 +94,7 @@ def rotate(
 
 def check_plain_norms(*norms: Any) -> None:
     for norm in norms:
-        if type(norm).__name__ != "RMSNorm":
+        if type(norm).__name__ not in ("RMSNorm", "TPAwareRMSNorm"):
             raise Left(f"its norm is a {type(norm).__name__}")
         if not norm.has_weight or norm.variance_size_override is not None:
             raise Left("its norm has no weight, or measures only part of a row")

@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import write_text
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE
 from fusedlib.plugins.sites import Report, chosen
+
+CHAIN_OPS = ("linear", "decode_attention", "experts")
+"""The ops that only `decode_layer` calls."""
 
 _PUBLISH_SECONDS = 0.25
 
@@ -36,7 +39,10 @@ class Switches(NamedTuple):
 
     def launches(self, calls: Counter[tuple[str, str]]) -> dict[str, int]:
         """Kernel launches by fusion. The plain PyTorch back end is no kernel."""
-        counts = {name: calls[name, "triton"] + calls[name, "aiter"] for name in self.fusions}
+        ops = {name: CHAIN_OPS if name == DECODE_LAYER else (name,) for name in self.fusions}
+        counts = {
+            name: sum(calls[op, "triton"] + calls[op, "aiter"] for op in ops[name]) for name in ops
+        }
         used = {name: count for name, count in counts.items() if count}
         return used if used and not self.strict else counts
 
@@ -60,7 +66,8 @@ def read_switches() -> Switches | None:
     backend, strict = os.environ.get("FUSEDLIB_BACKEND") or "auto", names != ["all"]
     try:
         check_backend(backend)
-        return Switches(chosen(names if strict else None, FIRST_FIVE), backend, strict)
+        fusions = chosen(names if strict else FIRST_FIVE, (*FIRST_FIVE, DECODE_LAYER))
+        return Switches(fusions, backend, strict)
     except InputError as error:  # its first word is the argument's name
         name, rest = str(error).split(" ", 1)
         raise InputError(f"FUSEDLIB_{name.upper()} {rest}") from None

@@ -64,10 +64,23 @@ def _axes(layer: Any) -> Tensor:
 
 def grouped_topk(runner: Any, backend: str) -> bool:
     router: Any = getattr(runner, "router", None)
-    if not (kind := definer(router, "_compute_routing")):
+    if not definer(router, "_compute_routing"):
         return False
     if getattr(runner, "is_monolithic", False):
         raise Left("its MoE kernel routes by itself; choose another --moe-backend")
+    routing(router)
+
+    def route(hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any) -> Any:
+        padding = get_moe_padding_mask(len(router_logits)) if router.masks_padding else None
+        return fused_grouped_topk(router_logits, **routing(router), padding=padding, backend=backend)
+
+    router._compute_routing = route
+    return True
+
+
+def routing(router: Any) -> dict[str, Any]:
+    """A router's rule, as the keywords of `grouped_topk`."""
+    kind = definer(router, "_compute_routing")
     if kind not in ("GroupedTopKRouter", "FusedTopKRouter", "FusedTopKBiasRouter"):
         raise Left(f"{kind} has a routing rule of its own")
     if router.scoring_func not in ("softmax", "sigmoid"):
@@ -80,19 +93,18 @@ def grouped_topk(runner: Any, backend: str) -> bool:
     shared = getattr(router, "num_fused_shared_experts", 0)
     if shared and kind == "GroupedTopKRouter":
         raise Left("aiter fills in its shared experts")
-
-    def route(hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any) -> Any:
-        return fused_grouped_topk(
-            router_logits, top_k=router.top_k, scoring=router.scoring_func, num_groups=groups,
-            topk_groups=getattr(router, "topk_group", 1), renormalize=router.renormalize,
-            bias=getattr(router, "e_score_correction_bias", None),
-            scale=getattr(router, "routed_scaling_factor", 1.0), num_shared=shared,
-            shared_weight=getattr(router, "shared_expert_weight", 1.0), backend=backend,
-            padding=get_moe_padding_mask(len(router_logits)) if router.masks_padding else None,
-        )  # fmt: skip
-
-    router._compute_routing = route
-    return True
+    bias = getattr(router, "e_score_correction_bias", None)
+    return {
+        "top_k": router.top_k,
+        "scoring": router.scoring_func,
+        "num_groups": groups,
+        "topk_groups": getattr(router, "topk_group", 1),
+        "renormalize": router.renormalize,
+        "bias": None if bias is None else bias.data,
+        "scale": getattr(router, "routed_scaling_factor", 1.0),
+        "num_shared": shared,
+        "shared_weight": getattr(router, "shared_expert_weight", 1.0),
+    }
 
 
 def mla_norm_quant(layer: Any, backend: str) -> bool:

@@ -1,13 +1,17 @@
 """A worker's start-up: configure the compiler, hook the loaded model, check the warm-up."""
 
+from functools import cache, partial
 from typing import Any
 
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.v1.worker.worker_base import WorkerBase
 
+from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.ops import calls
+from fusedlib.plugins import random_weights
 from fusedlib.plugins.layers import around, hook_model
+from fusedlib.plugins.rules import refusal
 from fusedlib.plugins.sites import Report, Site
 from fusedlib.plugins.switches import Switches
 
@@ -19,9 +23,61 @@ def install(switches: Switches) -> None:
 
     def create_hooked(worker: Any, *args: Any, **kwargs: Any) -> None:
         create(worker, *args, **kwargs)
-        hook_worker(worker, switches)
+        singles = [name for name in switches.fusions if name != DECODE_LAYER]
+        if singles:
+            hook_worker(worker, switches._replace(fusions=singles))
+        if DECODE_LAYER in switches.fusions:
+            hook_decode(worker, switches.backend)
+        around(worker, "compile_or_warm_up_model", publish)
+
+    def publish(original: Any) -> Any:
+        result = original()
+        switches.publish()
+        return result
 
     WorkerBase.__init__ = create_hooked
+
+
+@cache
+def fill_dummy_weights() -> None:
+    """Make `--load-format dummy` give weights on which the model routes like a trained one."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    load = DummyModelLoader.load_weights
+
+    def load_and_fill(loader: Any, model: Any, model_config: Any) -> None:
+        load(loader, model, model_config)
+        random_weights.fill(model)
+
+    DummyModelLoader.load_weights = load_and_fill
+
+
+def hook_decode(worker: Any, backend: str) -> None:
+    from fusedlib.plugins.vllm.decode import Decode, check_config, needs_triton_experts
+
+    config = worker.vllm_config
+    check_config(config)
+    model, kernels = config.model_config, config.kernel_config
+    routed = model.is_moe and not config.parallel_config.enable_expert_parallel
+    if routed and needs_triton_experts(model.hf_config, kernels.moe_backend):
+        logger.info("fusedlib selects --moe-backend triton, which keeps the checkpoint's layout")
+        kernels.moe_backend = "triton"
+
+    def load_model(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        decode = Decode(worker.model_runner, backend)
+        around(worker, "compile_or_warm_up_model", partial(warm_up, decode))
+
+    def warm_up(decode: Decode, original: Any) -> Any:
+        share, finding = decode.check()
+        if share > 1:
+            raise refusal(finding)
+        result = original()
+        decode.starting = False
+        logger.info("fusedlib is on: %s\n%s", decode.chain.summary(), finding)
+        return result
+
+    around(worker, "load_model", load_model)
 
 
 def hook_worker(worker: Any, switches: Switches) -> None:
@@ -43,7 +99,6 @@ def hook_worker(worker: Any, switches: Switches) -> None:
         hooked = {site.fusion for site in report.fused if site.fusion in HOOKS}
         switches.require(ran | hooked, report)
         logger.info("fusedlib is on for %s\n%s", ", ".join(sorted(ran | hooked)), report or "")
-        switches.publish()
         return result
 
     around(worker, "load_model", load_model)

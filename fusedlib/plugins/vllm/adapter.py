@@ -1,0 +1,196 @@
+"""vLLM's modules and KV cache, read as the blocks of `layers`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.platforms import current_platform
+
+import fusedlib as fl
+from fusedlib import layers
+from fusedlib.plugins.chain import ATTENTION, Adapter, Block, read_norm, scaled
+from fusedlib.plugins.layers import is_rotary, rope_inputs
+from fusedlib.plugins.sites import Left
+from fusedlib.plugins.vllm import hooks
+from fusedlib.reference.weights import Norm, Weight
+
+# The kernels that keep a checkpoint's layout. Others pad, pack or interleave it while loading.
+_TRANSPOSED_FP8 = (
+    "CutlassFp8LinearKernel", "FlashInferFp8LinearKernel", "PerTensorTorchFp8LinearKernel",
+    "RowWiseTorchFp8LinearKernel", "ChannelWiseTorchFp8LinearKernel", "ROCmFp8LinearKernel",
+    "TritonFp8LinearKernel",
+)  # fmt: skip
+_BLOCK_FP8 = (
+    "FlashInferFp8DeepGemmDynamicBlockLinearKernel", "DeepGemmFp8BlockLinearKernel",
+    "CutlassFp8BlockLinearKernel", "TritonFp8BlockLinearKernel", "BlockWiseTorchFp8LinearKernel",
+)  # fmt: skip
+_EXPERTS = ("TritonExperts", "TritonOrCutlassExperts", "TritonOrDeepGemmExperts")
+_ATTENTION = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
+_FP8_CACHES = ("fp8", "fp8_e4m3")
+
+
+class VllmAdapter(Adapter):
+    engine = "vLLM"
+
+    def __init__(self, decoder: Any, model_config: Any, backend: str) -> None:
+        self.decoder, self.model_config, self.backend = decoder, model_config, backend
+        self.transformers = type(decoder).__module__.startswith("transformers.")
+        self.ranks = get_tensor_model_parallel_world_size()
+        self.all_reduce = tensor_model_parallel_all_reduce if self.ranks > 1 else None
+
+    def weight(self, linear: Any) -> Weight:
+        method = getattr(linear, "scheme", None) or linear.quant_method
+        kernel = type(getattr(method, "fp8_linear", method)).__name__
+        if kernel not in ("UnquantizedLinearMethod", *_TRANSPOSED_FP8, *_BLOCK_FP8):
+            raise Left(f"{kernel} keeps its weights in a layout that the chain does not read")
+        values = linear.weight.data.t() if kernel in _TRANSPOSED_FP8 else linear.weight.data
+        # Of the layers that split their input among the ranks, only the first adds the bias.
+        split_input = hasattr(linear, "reduce_results")
+        rows = linear.output_size if split_input else sum(linear.output_partition_sizes)
+        columns = linear.input_size // (self.ranks if split_input else 1)
+        if values.shape != (rows, columns):
+            raise Left(f"{kernel} holds {list(values.shape)} weights, not {[rows, columns]}")
+        biased = linear.bias is not None and not (split_input and linear.tp_rank)
+        block = linear.weight_block_size if kernel in _BLOCK_FP8 else None
+        return scaled(values, _scales(linear, "weight"), block, linear.bias.data if biased else None)
+
+    def attention(self, module: Any, norm: Norm, multiplier: float) -> layers.Attention:
+        attn: Any = getattr(module, "attn", None)
+        if type(attn).__name__ != "Attention" or not hasattr(module, "qkv_proj"):
+            raise Left(f"{type(module).__name__} is not grouped-query attention")
+        name, cache = attn.attn_backend.get_name(), attn.kv_cache_dtype
+        if name not in _ATTENTION:
+            raise Left(f"the attention back end is {name}; pass --attention-backend FLASH_ATTN")
+        fp8 = cache in _FP8_CACHES
+        readable = fp8 or attn.kv_cache_torch_dtype == self.model_config.dtype
+        unknown = {
+            "it has a sliding window": attn.sliding_window is not None,
+            "it caps its logits": attn.impl.logits_soft_cap,
+            "it has ALiBi slopes": attn.impl.alibi_slopes is not None,
+            "it has attention sinks": attn.has_sink,
+            "it shares another layer's cache": attn.kv_sharing_target_layer_name,
+            "it is not causal": attn.attn_type != "decoder",
+            "it has no RoPE": not getattr(module, "use_rope", True),
+            f"its cache holds {cache}": not readable,
+            "its cache has a scale for each head": fp8 and attn._k_scale.numel() > 1,
+            f"its heads have {attn.head_size} channels": not 16 <= attn.head_size <= 256,
+        }
+        _leave_if(unknown)
+        if self.transformers:
+            table, style = self._table, "neox"
+        else:
+            read_table, style = rope_inputs(module.rotary_emb)
+            table = read_table()
+        q_norm, k_norm = (
+            read_norm(getattr(module, name)) if hasattr(module, name) else None
+            for name in ("q_norm", "k_norm")
+        )
+        return layers.Attention(
+            norm, self.weight(module.qkv_proj), self.weight(module.o_proj), attn.num_heads,
+            attn.num_kv_heads, attn.impl.scale, table, style, q_norm, k_norm, multiplier,
+        )  # fmt: skip
+
+    @cached_property
+    def _table(self) -> Tensor:
+        """transformers computes its angles anew in each step, so there is no table to share."""
+        rotary, config = self.decoder.rotary_emb, self.model_config
+        if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope":
+            raise Left(f"its RoPE is {rotary.rope_type}: the angles change with the length")
+        like = self.decoder.norm.weight.new_empty(0, dtype=config.dtype)
+        cos, sin = rotary(like, torch.arange(config.max_model_len, device=like.device)[None])
+        return torch.cat([cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0]], -1)
+
+    def moe(self, module: Any, norm: Norm, multiplier: float) -> layers.Moe:
+        runner = module.experts
+        if type(runner).__name__ != "MoERunner" or self.transformers:
+            raise Left(f"its experts are a {type(runner).__name__} that the chain does not know")
+        routed, config = runner.routed_experts, runner.moe_config
+        method = routed.quant_method
+        kernel = getattr(getattr(method, "experts_cls", None), "__name__", type(method).__name__)
+        plain = hasattr(method, "fp8_backend") or hasattr(method, "unquantized_backend")
+        swiglu = routed.activation.value == "silu" and not (routed.swiglu_limit or config.has_bias)
+        merged = getattr(module, "is_fused_shared_expert_enabled", False)
+        unknown = {
+            "expert parallelism is left to vLLM": config.use_ep or runner.eplb_state,
+            f"{type(method).__name__} is another quantiser": not plain,
+            f"{kernel} rearranges the weights; pass --moe-backend triton": kernel not in _EXPERTS,
+            "some of its experts are substituted": type(routed).__name__ != "RoutedExperts",
+            "its activation is not plain SwiGLU": not swiglu,
+            "its shared experts are stored among the routed ones": merged,
+        }
+        _leave_if(unknown)
+        routing = hooks.routing(runner.router)
+        routing["scale"] *= runner.routed_scaling_factor  # vLLM may scale the output instead
+        block = getattr(method, "moe_block_shape", getattr(routed, "weight_block_size", None))
+        gate_up, down = (
+            scaled(getattr(routed, name).data, _scales(routed, name), block)
+            for name in ("w13_weight", "w2_weight")
+        )
+        if down.values.shape[1] != len(norm.weight):
+            raise Left(f"{kernel} pads the hidden size")
+        shared = runner.shared_experts
+        return layers.Moe(
+            norm, self.weight(module.gate), routing, gate_up, down,
+            None if shared is None else self.swiglu(shared._layer), multiplier,
+        )  # fmt: skip
+
+    def cache(self, module: Any) -> layers.PagedCache:
+        attn = module.attn
+        metadata, _, cache, _ = get_attention_context(attn.layer_name)
+        scales: tuple[Tensor, ...] = ()
+        if attn.kv_cache_dtype in _FP8_CACHES:
+            cache = cache.view(current_platform.fp8_dtype())
+            scales = attn._k_scale, attn._v_scale
+        keys, values = cache.transpose(1, 2).split(attn.head_size, -1)
+        return layers.PagedCache(keys, values, metadata.block_table, metadata.seq_lens, *scales)
+
+    def padding(self, tokens: int) -> Tensor | None:
+        return get_moe_padding_mask(tokens)
+
+    def run(self, block: Block, normed: Tensor, positions: Tensor) -> Tensor:
+        module = block.module
+        with self._fused_glue(module):
+            if self.transformers and block.kind == ATTENTION:
+                angles = self.decoder.rotary_emb(normed, positions[None])
+                return module(normed[None], position_embeddings=angles, attention_mask=None)[0][0]
+            if self.transformers:
+                return module(normed[None])[0]
+            if block.kind != ATTENTION:
+                return module(normed)
+            mla = type(module).__name__.startswith("DeepseekV2")  # which takes a query scale
+            return module(positions, normed, *[None] * mla)
+
+    @contextmanager
+    def _fused_glue(self, module: Any) -> Iterator[None]:
+        """The chain runs uncompiled, where vLLM's norms and RoPE take a dozen launches each."""
+        with ExitStack() as undo:
+            for part in module.modules():
+                if "forward" in vars(part):  # a single fusion has hooked it
+                    continue
+                with suppress(Left):
+                    if is_rotary(part):
+                        hooks.rope(part, self.backend)
+                    else:
+                        weight, eps = read_norm(part)
+                        part.forward = partial(
+                            fl.rms_norm, weight=weight, eps=eps, backend=self.backend
+                        )
+                    undo.callback(delattr, part, "forward")
+            yield
+
+
+def _scales(module: Any, weight: str) -> Tensor | None:
+    found = (getattr(module, f"{weight}_{name}", None) for name in ("scale_inv", "scale"))
+    return next((scales.data for scales in found if scales is not None), None)
+
+
+def _leave_if(reasons: dict[str, Any]) -> None:
+    for reason, holds in reasons.items():
+        if holds:
+            raise Left(reason)

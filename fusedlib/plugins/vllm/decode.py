@@ -1,0 +1,171 @@
+"""`decode_layer` in a vLLM worker: which servers and which steps take the chain.
+
+vLLM captures a decode step as one CUDA graph around the model's outer `forward`, which it does not
+compile. The chain branches there, so the compiled model is the same with the switch off and on.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.platforms import current_platform
+
+from fusedlib.plugins.chain import ATTENTION, Chain
+from fusedlib.plugins.rules import batch_limit, check_model, refusal
+from fusedlib.plugins.startup import ROWS, StartupCheck
+from fusedlib.plugins.vllm.adapter import VllmAdapter
+
+
+def check_config(config: Any) -> None:
+    """Refuse a server that the chain cannot serve, before any weights load."""
+    model, parallel, offload = config.model_config, config.parallel_config, config.offload_config
+    check_model(model.hf_config, model.dtype == torch.float16)
+    batch_limit(moe=False)
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    unserved = {
+        "a model that does not generate text": model.runner_type != "generate",
+        "LoRA": config.lora_config,
+        "batch invariance, as its kernels change with the batch": envs.VLLM_BATCH_INVARIANT,
+        "speculative decoding or its auxiliary hidden states": config.speculative_config,
+        "a KV connector, whose transfers wait on vLLM's attention": config.kv_transfer_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "context parallelism": context_ranks > 1,
+        "an MoE model under data parallelism": model.is_moe and parallel.data_parallel_size > 1,
+        "micro-batching": parallel.use_ubatching,
+        "returning the routed experts": config.aux_output_config.enabled,
+        "offloaded weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+    }
+    for feature, used in unserved.items():
+        if used:
+            raise refusal(f"it does not serve {feature}")
+    _check_graphs(config.compilation_config.cudagraph_mode)
+
+
+def _check_graphs(mode: Any) -> None:
+    if mode not in (None, CUDAGraphMode.NONE) and not mode.separate_routine():
+        raise refusal(
+            f"cudagraph_mode {mode.name} captures no graph for decode steps alone; use "
+            "FULL_AND_PIECEWISE, which is the default, or FULL_DECODE_ONLY"
+        )
+
+
+def needs_triton_experts(hf_config: Any, moe_backend: str) -> bool:
+    """Whether vLLM's own choice could be FlashInfer, which interleaves gate and up while loading."""
+    recipe = getattr(hf_config, "quantization_config", None) or {}
+    groups = recipe.get("config_groups", {}).values()
+    weights = [group.get("weights") or {} for group in groups]
+    per_tensor = [(w.get("type"), w.get("num_bits"), w.get("strategy")) for w in weights]
+    readable = recipe.get("quant_method", "fp8") == "fp8" or ("float", 8, "tensor") in per_tensor
+    return moe_backend == "auto" and current_platform.is_cuda() and readable
+
+
+class Decode:
+    """Sends a loaded model's small decode steps through the chain."""
+
+    enabled = True
+    starting = True
+    """vLLM is still warming up, and its other graphs rely on the kernels that these steps load."""
+
+    def __init__(self, runner: Any, backend: str) -> None:
+        self.runner, model, config = runner, runner.get_model(), runner.model_config
+        if getattr(model, "pre_head", None) is not None or not hasattr(model.model, "layers"):
+            raise refusal(f"it does not know how {type(model).__name__} is wired")
+        adapter = VllmAdapter(model.model, config, backend)
+        self.chain = Chain(model.model, config.hf_config, adapter, backend)
+        taken = (b.module for b in self.chain.blocks if b.kind == ATTENTION and b.ours)
+        self._attention: Any = next(taken, None)
+        self._stock, model.forward = model.forward, self.forward
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **named: Any) -> Any:
+        context = get_forward_context()
+        if not (self.enabled and self._takes(context, len(positions))) or args:
+            return self._stock(input_ids, positions, *args, **named)
+        if self.starting and context.cudagraph_runtime_mode == CUDAGraphMode.NONE:
+            spare = {k: v.clone() if isinstance(v, Tensor) else v for k, v in named.items()}
+            self._stock(input_ids, positions, **spare)
+        return self.chain(self.chain.embed(input_ids, named.get("inputs_embeds")), positions)
+
+    def _takes(self, context: Any, tokens: int) -> bool:
+        """Whether each row of a small batch is one sequence's next token, or padding."""
+        metadata = context.attn_metadata
+        piecewise = context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if tokens > self.chain.limit or piecewise or not metadata:
+            return False
+        if self._attention is None:
+            return all(getattr(m, "max_query_len", 1) == 1 for m in metadata.values())
+        step = metadata[self._attention.attn.layer_name]
+        return step.max_query_len == 1 and len(step.seq_lens) == tokens
+
+    def check(self) -> tuple[float, str]:
+        """Compare the chain with vLLM's forward, as `StartupCheck.finish` reports it.
+
+        It writes to the first blocks of the KV cache, so no request may have run yet.
+        """
+        runner, config = self.runner, self.runner.model_config
+        _check_graphs(runner.cudagraph_manager.cudagraph_mode)  # an attention back end may lower it
+        sizes = runner.block_tables.block_sizes
+        length = min(max(sizes) + 4, config.max_model_len)  # so that it spans two blocks
+        pages = -(-length // min(sizes))
+        room = runner.kv_cache_config.num_blocks // (pages * len(sizes))
+        largest = min(self.chain.limit, runner.max_num_reqs, runner.max_num_tokens, room)
+        check = StartupCheck(
+            self.chain, self._uncompiled, config.get_vocab_size(), config.max_model_len
+        )
+        with _committed(runner, largest * pages * len(sizes)), without_graphs(runner):
+            self._made_up_step(check.prime, largest, length, pages)
+            for batch in {1, largest}:
+                for _ in range(-(-ROWS // batch)):
+                    self._made_up_step(check.compare, batch, length, pages)
+        return check.finish()
+
+    def _uncompiled(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        get_forward_context().skip_compiled = True
+        return self._stock(tokens, positions, intermediate_tensors=None, inputs_embeds=None)
+
+    def _made_up_step(
+        self, body: Callable[[int, torch.device], Tensor], batch: int, length: int, pages: int
+    ) -> None:
+        """Run `body` in place of the model, in vLLM's dummy decode step made to write its cache."""
+        runner, tables = self.runner, self.runner.block_tables
+
+        def forward(**_: Any) -> Tensor:
+            get_forward_context().is_padding.fill_(False)
+            own = torch.arange(batch * pages, device=runner.device).view(batch, pages)
+            for group, size in enumerate(tables.block_sizes):
+                blocks = own.flip(1) + group * own.numel()
+                tables.input_block_tables[group][:batch, :pages] = blocks
+                page, offset = divmod(length - 1, size)
+                tables.slot_mappings[group, :batch] = blocks[:, page] * size + offset
+            return body(batch, runner.device)
+
+        with (
+            patch.object(runner.get_model(), "forward", forward),
+            set_current_vllm_config(runner.vllm_config),
+        ):
+            runner._dummy_run(batch, uniform_decode=True, context_len=length - 1, skip_eplb=True)
+
+
+@contextmanager
+def without_graphs(runner: Any) -> Iterator[None]:
+    """Steps call the model's `forward`, even where a CUDA graph could be replayed."""
+    with patch.object(runner.cudagraph_manager, "_graphs_captured", False):
+        yield
+
+
+@contextmanager
+def _committed(runner: Any, blocks: int) -> Iterator[None]:
+    """Until its warm-up ends, vLLM's default cache has memory behind only a block or two."""
+    if (cache := runner.extensible_kv_cache) is None:
+        yield
+        return
+    before = cache.num_committed_blocks
+    cache.commit(blocks)
+    yield
+    torch.accelerator.synchronize()
+    cache.commit(before, shrink=True)
