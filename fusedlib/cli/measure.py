@@ -1,10 +1,11 @@
 """The commands that run kernels: check, measure and doctor."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from fusedlib.cli.installed import measure_in_engine
 from fusedlib.cli.options import Jobs, Out, Tokens, as_typed, counts, limits, run_file
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import MODEL_STUDIES
@@ -19,6 +20,8 @@ _RANKS = "Use one of this many ranks' shapes."
 Ranks = Annotated[int | None, typer.Option("--tp", "--tensor-parallel", help=_RANKS)]
 Quant = Annotated[str | None, typer.Option(help="Only the cases with this quantisation.")]
 Dtype = Annotated[str, typer.Option(help="bfloat16, float16 or float32.")]
+_PARTS = "check,bench,step,logits,serving"
+_BATCHES = "With --engine: batches, each as in 8, 8x4096 or 8x256-4096. [default: 1,8,32]"
 Backend = Annotated[str | None, typer.Option(help="triton, aiter or reference.")]
 
 
@@ -55,7 +58,7 @@ def measure(
     ] = None,
     parts: Annotated[
         str, typer.Option(help="Of check, bench, step, logits, gsm8k, serving and overhead.")
-    ] = "check,bench,step,logits,serving",
+    ] = _PARTS,
     out: Out = Path("runs"),
     cases: Cases = None,
     tp: Ranks = None,
@@ -81,8 +84,35 @@ def measure(
     rounds: Annotated[int | None, typer.Option(help="Serving runs per arm.")] = None,
     seconds: Annotated[float | None, typer.Option(help="Add rounds to fill this time.")] = None,
     goodput: Annotated[list[str] | None, typer.Option(help="As in ttft:500. Repeatable.")] = None,
+    engine: Annotated[str | None, typer.Option(help="vllm: use the installed one.")] = None,
+    batches: Annotated[str | None, typer.Option(help=_BATCHES)] = None,
+    context: Annotated[int | None, typer.Option(help="Of those. [default: 1024]")] = None,
+    skewed: Annotated[str | None, typer.Option(help="Batches with skewed routing.")] = None,
+    engine_args: Annotated[str | None, typer.Option(help="JSON for vLLM's LLM().")] = None,
+    trace: Annotated[Path | None, typer.Option(help="A folder for each arm's profile.")] = None,
 ) -> None:
     """Take measurements and write a run file for each fusion."""
+    in_engine = {
+        "batches": batches, "context": context, "skewed": skewed, "engine_args": engine_args,
+        "trace": trace,
+    }  # fmt: skip
+    if engine is not None:
+        embedded = {
+            "case": cases, "quant": quant, "tokens": tokens, "kernel": kernel, "timeout": timeout,
+            "resume": resume, "workload": workload, "scale": scale, "prompts": prompts,
+            "slots": slots, "seconds": seconds, "goodput": goodput,
+            "dtype": None if dtype == "bfloat16" else dtype,
+        }  # fmt: skip
+        _refuse(embedded, "does not apply with --engine")
+        raise typer.Exit(
+            measure_in_engine(
+                engine, fusions, "step,logits" if parts == _PARTS else parts, out,
+                {model, speed_model} - {None}, **in_engine, rounds=rounds, layers=layers,
+                tensor_parallel=tp, logit_prompts=logit_prompts, logit_tokens=logit_tokens,
+                problems=problems, backend=backend, seed=seed,
+            )
+        )  # fmt: skip
+    _refuse(in_engine, "needs --engine vllm")
     from fusedlib.results import measure
 
     names = _chosen(fusions, kernel, cases, quant, tp)
@@ -131,6 +161,12 @@ def doctor() -> None:
     }
     for name, value in rows.items():
         typer.echo(f"{name:<17}{value}")
+
+
+def _refuse(options: dict[str, Any], why: str) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} {why}")
 
 
 def _chosen(

@@ -11,6 +11,7 @@ from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import Bench, Check
 from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.served_records import Served
 from fusedlib.paths import recorded_folders
 
 FORMAT = 1
@@ -49,6 +50,7 @@ class Run:
     scores: list[Scores] = field(default_factory=list)
     serving: list[Serving] = field(default_factory=list)
     overhead: list[Overhead] = field(default_factory=list)
+    served: list[Served] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each part that was asked for is missing."""
     setup: str = ""
@@ -59,7 +61,7 @@ class Run:
     def measured(self) -> bool:
         """Whether any part holds a result."""
         model = (self.steps, self.logits, self.scores, self.serving, self.overhead)
-        return any((self.checks, self.bench, *model))
+        return any((self.checks, self.bench, self.served, *model))
 
     def case_name(self, case: str) -> str:
         """Another dtype or back end makes a case of its own."""
@@ -68,7 +70,7 @@ class Run:
     @property
     def timed(self) -> bool:
         """Whether it says anything about speed, which the interpreter's time never does."""
-        parts = (self.bench, self.steps, self.serving, self.overhead)
+        parts = (self.bench, self.steps, self.serving, self.overhead, self.served)
         return any(parts) and not self.environment.interpreted
 
     @property

@@ -49,7 +49,7 @@ def time_graphs(graphs: Mapping[str, Graph], rounds: int) -> dict[str, np.ndarra
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     filler = torch.zeros(max(5 * l2_bytes, 2**28) // 4, device="cuda")
     events: dict[str, list[Any]] = {name: [] for name in graphs}
-    for name in _in_turn(list(graphs), rounds):
+    for name in in_turn(list(graphs), rounds):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         filler.sum()
         start.record()
@@ -63,7 +63,7 @@ def time_graphs(graphs: Mapping[str, Graph], rounds: int) -> dict[str, np.ndarra
 def time_host(calls: Mapping[str, Call], rounds: int, repeats: int = 100) -> dict[str, list[float]]:
     """Host microseconds per call, one sample a round. The GPU's queue never fills."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for name in _in_turn(list(calls), rounds):
+    for name in in_turn(list(calls), rounds):
         call = calls[name]
         call()
         torch.cuda.synchronize()
@@ -85,7 +85,7 @@ def copy_bandwidth(rounds: int) -> float:
     return round(4 * 2 * source.nbytes / fastest)
 
 
-def _in_turn(names: list[str], rounds: int) -> Iterator[str]:
+def in_turn(names: list[str], rounds: int) -> Iterator[str]:
     """Each round starts one arm later, so that no arm always goes first."""
     for i in range(rounds):
         yield from names[i % len(names) :] + names[: i % len(names)]

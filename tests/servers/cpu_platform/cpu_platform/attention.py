@@ -6,6 +6,7 @@ from vllm.v1.attention.backends import cpu_attn
 
 class Builder(cpu_attn.CPUAttentionMetadataBuilder):
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
+        common_attn_metadata.block_table = common_attn_metadata.block_table_tensor
         return common_attn_metadata
 
 
@@ -21,7 +22,7 @@ class Impl(cpu_attn.CPUAttentionBackendImpl):
         starts = attn_metadata.query_start_loc.tolist()
         for request, length in enumerate(attn_metadata.seq_lens.tolist()):
             rows = slice(starts[request], starts[request + 1])
-            blocks = attn_metadata.block_table_tensor[request, : -(-length // kv_cache.shape[2])]
+            blocks = attn_metadata.block_table[request, : -(-length // kv_cache.shape[2])]
             k, v = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
             q = query[rows].transpose(0, 1)
             visible = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])

@@ -18,6 +18,7 @@ class InterpretedPlatform(CpuPlatform):
         super().check_and_update_config(vllm_config)
         compilation.mode, compilation.ir_enable_torch_wrap = kept
         compilation.post_init_cudagraph_sizes()
+        vllm_config.parallel_config.worker_cls = "cpu_platform.worker.Worker"
 
         from vllm.model_executor.layers import utils
 

@@ -1,0 +1,70 @@
+"""The newest timings from installed engines in a set of runs, and their verdicts."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fusedlib.evidence.model_records import DECODE_LAYER, Step
+from fusedlib.evidence.run import Run
+from fusedlib.evidence.served_records import Served, ServedStep
+from fusedlib.evidence.speed import step_verdict
+from fusedlib.evidence.statistics import Estimate, median, paired_ratio
+from fusedlib.evidence.verdict import Verdict
+
+_ARMS = {"stock": "off", "fusedlib": "on"}
+
+
+class ServedPoint(NamedTuple):
+    run: Run
+    served: Served
+    step: ServedStep
+
+    @property
+    def plain(self) -> bool:
+        """Whether it has equal lengths and the model's own routing."""
+        return not (self.step.lengths or self.step.skewed)
+
+    @property
+    def floor_us(self) -> float | None:
+        return self.served.floor_us(self.step)
+
+    @property
+    def speedup(self) -> Estimate:
+        return paired_ratio(self.step.us["off"], self.step.us["on"])
+
+    @property
+    def verdict(self) -> Verdict:
+        step = self.step
+        return step_verdict(Step(self.served.subject, step.batch, step.context, step.us))
+
+    def to_json(self) -> dict[str, Any]:
+        times = {name: median(self.step.us[arm]) for name, arm in _ARMS.items()}
+        return {
+            "engine": self.served.engine,
+            "model": self.served.subject.model,
+            "batch": self.step.batch,
+            "context": self.step.context,
+            "device": self.run.environment.device,
+            "stale": self.run.stale,
+            "floor_us": self.floor_us,
+            "us": {name: time.value for name, time in times.items()},
+            "intervals": {name: time.interval for name, time in times.items()},
+        }
+
+
+def newest(runs: Iterable[Run], fusion: str = DECODE_LAYER) -> list[ServedPoint]:
+    """The newest timing of each device, engine, model and workload."""
+    points = {
+        (run.environment.device, served.engine, served.subject.model, *_workload(step)): (
+            ServedPoint(run, served, step)
+        )
+        for run in sorted(runs, key=lambda run: run.environment.created)
+        if run.fusion == fusion and run.timed
+        for served in run.served
+        if not served.subject.failure
+        for step in served.steps
+    }
+    return [points[key] for key in sorted(points)]
+
+
+def _workload(step: ServedStep) -> tuple[Any, ...]:
+    return step.skewed, step.lengths or (), step.context, step.batch

@@ -1,0 +1,124 @@
+"""Logits and GSM8K through an installed engine's decode steps, which a prompt never reaches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+
+from fusedlib.evidence.model_records import Answer, Divergence
+from fusedlib.plugins.rules import DENSE_LIMIT
+from fusedlib.study.installed.arms import Arms
+from fusedlib.study.models.gsm8k import MAX_NEW_TOKENS, answer_problems, read_problems
+from fusedlib.study.models.logits import divergence
+
+LONGEST_PROMPT = 2048
+"""For logits and GSM8K alike."""
+_BATCHES = (1, 3, 8, 20)
+"""Each kernel's paths differ by batch, and those that are no graph's size have padding rows."""
+
+
+def logit_batches(prompts: int) -> list[int]:
+    sizes: list[int] = []
+    while left := prompts - sum(sizes):
+        sizes.append(min(left, _BATCHES[len(sizes) % len(_BATCHES)]))
+    return sizes
+
+
+def texts(arms: Arms, prompts: int, tokens: int, pretrained: bool) -> list[list[int]]:
+    """Sequences that end in `tokens` + 1 to decode, after prompts of all lengths in each batch."""
+    config, random = arms.runner.model_config, np.random.default_rng(0)
+    longest = min(LONGEST_PROMPT, config.max_model_len - tokens - 2)
+    lengths = [
+        int(length) + tokens + 1
+        for size in logit_batches(prompts)
+        for length in np.linspace(longest, 1, size)
+    ]
+    if not pretrained:
+        return [random.integers(config.get_vocab_size(), size=n).tolist() for n in lengths]
+    tokenizer, problems = arms.llm.get_tokenizer(), read_problems("train")
+
+    def text(length: int) -> list[int]:
+        chosen = (problems[index] for index in random.permutation(len(problems))[: length // 30 + 1])
+        worked = (f"Question: {p['question']}\nAnswer: {p['answer']}" for p in chosen)
+        return tokenizer.encode("\n\n".join(worked))[:length]
+
+    return list(map(text, lengths))
+
+
+def decode_logits(arms: Arms, arm: str, sequences: list[list[int]], tokens: int) -> list[Tensor]:
+    """For each sequence, the logits after each of the `tokens` before its last."""
+    arms.use(arm)
+    found: list[Tensor] = []
+    for size in tqdm(logit_batches(len(sequences)), desc=f"logits, {arm}", unit="batch"):
+        batch = sequences[len(found) : len(found) + size]
+        prompts = [sequence[: -tokens - 1] for sequence in batch]
+        arms.generate(prompts, 1)  # with these cached, no prefill shares a step with a decode
+        found += _teacher_forced(arms, prompts, [sequence[-tokens - 1 :] for sequence in batch])
+    return found
+
+
+def _teacher_forced(arms: Arms, prompts: list[list[int]], replies: list[list[int]]) -> list[Tensor]:
+    """Make the sampler pick each reply's tokens, and keep the logits that it would have seen."""
+    runner, length = arms.runner, len(replies[0])
+    sample, project = runner.sample, runner.model_state.compute_sample_logits
+    seen: dict[str, dict[int, Tensor]] = {}
+
+    def forced_sample(hidden: Tensor, batch: Any, *rest: Any) -> Any:
+        def forced_logits(rows: Tensor) -> Tensor:
+            logits, picks = project(rows), []
+            ends = batch.positions[batch.logits_indices].tolist()
+            for name, row, end in zip(batch.req_ids, logits, ends, strict=True):
+                index = names.index(name)
+                place = end + 1 - len(prompts[index])
+                seen.setdefault(name, {})[place] = row
+                picks.append(replies[index][min(max(place, 0), length - 1)])
+            chosen = torch.tensor(picks, device=logits.device)[:, None]
+            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+        with patch.object(runner.model_state, "compute_sample_logits", forced_logits):
+            return sample(hidden, batch, *rest)
+
+    with arms.requests(prompts, length) as names, patch.object(runner, "sample", forced_sample):
+        arms.finish()
+    return [torch.stack([seen[name][place] for place in range(1, length)]) for name in names]
+
+
+def float32_logits(model: str, sequences: list[list[int]], tokens: int) -> Iterator[Tensor]:
+    """The same rows from transformers' own model."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
+    for sequence in tqdm(sequences, desc="logits, float32", unit="prompt"):
+        with torch.inference_mode():
+            ids = torch.tensor([sequence[:-1]], device=device)
+            logits = exact(ids, logits_to_keep=tokens, use_cache=False).logits[0]
+        yield logits
+
+
+def distance(baseline: Sequence[Tensor], arm: Sequence[Tensor]) -> Divergence:
+    rows = [divergence(*pair) for pair in zip(baseline, arm, strict=True)]
+    return Divergence(*map(list, zip(*rows, strict=True)))
+
+
+def answers(arms: Arms, arm: str, problems: int) -> list[Answer]:
+    """Problems start in waves: a step that prefills a newcomer would not take the chain."""
+
+    def complete(prompts: Sequence[str], stops: Sequence[str], done: Callable[..., None]) -> None:
+        options = SamplingParams(temperature=0, max_tokens=MAX_NEW_TOKENS, stop=list(stops))
+        for start in range(0, len(prompts), DENSE_LIMIT):
+            wave = list(prompts[start : start + DENSE_LIMIT])
+            for index, reply in enumerate(arms.llm.generate(wave, options, use_tqdm=False), start):
+                done(index, reply.outputs[0].text)
+
+    arms.use(arm)
+    arms.llm.reset_prefix_cache()
+    with TemporaryDirectory() as folder:
+        resume = Path(folder, "replies.json")
+        return answer_problems(complete, problems, resume=resume, label=f"gsm8k, {arm}")

@@ -1,0 +1,190 @@
+"""One model in one start of vLLM: its settings, and each part's records."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import vllm
+from tqdm.auto import tqdm
+
+from fusedlib.engine.checkpoint import load_config
+from fusedlib.engine.shapes import cut
+from fusedlib.errors import InputError, Unavailable
+from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE, Logits, Scores, Subject
+from fusedlib.evidence.run import Run
+from fusedlib.evidence.served_records import Served
+from fusedlib.models import Model, step_bytes
+from fusedlib.ops import calls
+from fusedlib.paths import DATA
+from fusedlib.plugins.rules import DENSE_LIMIT, check_model
+from fusedlib.plugins.switches import Switches
+from fusedlib.plugins.vllm.decode import needs_triton_experts
+from fusedlib.study.benchmarks.timing import copy_bandwidth
+from fusedlib.study.gpu_lock import gpu_turn
+from fusedlib.study.installed import accuracy, speed
+from fusedlib.study.installed.arms import Arms
+from fusedlib.study.installed.options import EngineOptions, Load
+from fusedlib.study.models.gsm8k import MAX_NEW_TOKENS
+
+_BLOCK = 64
+"""The largest cache block that vLLM chooses by itself, in tokens."""
+
+
+class VllmStudy:
+    """Adds to `run`. Call `start`, `switch_on`, then any of the parts."""
+
+    arms: Arms
+
+    def __init__(self, run: Run, parts: list[str], options: EngineOptions, scratch: Path) -> None:
+        self.run, self.parts, self.options = run, parts, options
+        fusions = list(FIRST_FIVE) if run.fusion == "all" else [run.fusion]
+        self.switches = Switches(fusions, options.backend, strict=run.fusion != "all")
+        known = DATA / "models" / options.model
+        self.path = str(known) if known.parent.name == "models" and known.is_dir() else options.model
+        folder = Path(self.path)
+        self.pretrained = not folder.is_dir() or any(folder.glob("*.safetensors"))
+        self.config, self.notes = cut(load_config(self.path), options.layers, options.tensor_parallel)
+        if self.notes:
+            if self.pretrained:
+                raise InputError("layers and tensor_parallel cut only a model with random weights")
+            self.config.save_pretrained(scratch)
+            self.path = str(scratch)
+        if "gsm8k" in parts and not self.pretrained:
+            raise InputError(f"gsm8k needs pretrained weights, and {options.model} has none")
+        if run.fusion == DECODE_LAYER:
+            check_model(self.config, float16=False)
+        self.shapes = Model(self.path)
+        self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
+        self.logit_tokens = options.logit_tokens or (320 if self.pretrained else 32)
+        self.off_answers: list[Any] = []
+
+    def _changes(self) -> str:
+        """A model that is cut or set up otherwise must not pass for the whole one."""
+        options = self.options
+        changes = [f"{options.layers} layers"] * bool(options.layers)
+        changes += [f"one rank of {options.tensor_parallel}"] * (options.tensor_parallel > 1)
+        changes += [f"{name}={value}" for name, value in options.engine_args.items()]
+        return f" ({', '.join(changes)})" * bool(changes)
+
+    def _loads(self) -> list[Load]:
+        """Each batch that will decode, with its contexts at their longest."""
+        options, loads = self.options, []
+        if "step" in self.parts:
+            more = options.steps // 2 + speed.SPARE_STEPS
+            timed = [*options.loads, Load(1, options.context, options.context)]
+            loads += [Load(load.batch, load.shortest + more, load.longest + more) for load in timed]
+        if "logits" in self.parts:
+            more = self.logit_tokens + 2
+            batches = accuracy.logit_batches(options.logit_prompts)
+            loads += [Load(batch, more, accuracy.LONGEST_PROMPT + more) for batch in batches]
+        if "gsm8k" in self.parts:
+            longest = accuracy.LONGEST_PROMPT + MAX_NEW_TOKENS
+            loads += [Load(batch, longest, longest) for batch in range(1, DENSE_LIMIT + 1)]
+        return loads
+
+    def start(self) -> None:
+        """Stock defaults, but for a cache and limits just large enough to share the GPU."""
+        loads = self._loads()
+        longest = max(load.longest for load in loads)
+        tokens = max(longest, *(sum(load.contexts) + _BLOCK * load.batch for load in loads))
+        settings: dict[str, Any] = {
+            "max_model_len": min(longest, self.config.max_position_embeddings),
+            "max_num_seqs": max(load.batch for load in loads),
+            "kv_cache_memory_bytes": step_bytes(self.shapes, 1, tokens + 4 * _BLOCK)["attention"],
+        }
+        if not self.pretrained:
+            settings |= {"load_format": "dummy", "skip_tokenizer_init": True}
+        routed = step_bytes(self.shapes, 1, 1)["experts"]
+        if routed and needs_triton_experts(self.config, "auto"):
+            settings["moe_backend"] = "triton"
+        settings |= self.options.engine_args
+        self.notes.append("vLLM's settings: " + ", ".join(f"{k}={v}" for k, v in settings.items()))
+        unused = {"gpu_memory_utilization": 0.01, "disable_log_stats": True}
+        with gpu_turn(timed=False):
+            self.arms = Arms(self.path, unused | settings | {"seed": self.options.seed})
+        self.run.environment.versions["vllm"] = vllm.__version__
+
+    def switch_on(self) -> None:
+        arms, before = self.arms, calls.copy()
+        with gpu_turn(timed=False):
+            arms.switch_on(self.switches, {load.batch for load in self._loads()})
+        print(arms.log, file=sys.stderr)
+        ran = calls - before
+        launches = self.switches.launches(ran)
+        subject = Subject(
+            self.name, self.pretrained, list(launches), launches,
+            self.notes + arms.log.splitlines(), failure=arms.failure,
+        )  # fmt: skip
+        self.run.served.append(Served(f"vllm {vllm.__version__}", subject, memory=arms.memory))
+        self.run.kernel_hashes.update({op: h for op, _ in ran if (h := built_in_hash(op))})
+
+    @property
+    def served(self) -> Served:
+        return self.run.served[0]
+
+    def _record(self, **fields: Any) -> None:
+        self.run.served[0] = replace(self.served, **fields)
+
+    @property
+    def _subject(self) -> Subject:
+        """Accuracy is filed by model, where the embedded engine's must not replace vLLM's."""
+        return replace(self.served.subject, model=f"{self.name} in {self.served.engine}")
+
+    def step(self, load: Load) -> None:
+        itemsize = 1 if "fp8" in self.arms.runner.cache_config.cache_dtype else 2
+
+        def size(batch: int, context: int, experts: float | None) -> int:
+            return round(sum(step_bytes(self.shapes, batch, context, experts, itemsize).values()))
+
+        self.served.steps.append(step := speed.time_load(self.arms, load, self.options, size))
+        off, on = (median(step.us[arm]) for arm in ("off", "on"))
+        tqdm.write(f"{self.name} {load}: {off:.0f} us off, {on:.0f} us on", sys.stderr)
+
+    def baseline(self) -> None:
+        """What the floor and the off arm rest on."""
+        self._record(tuned_moe=speed.tuned_moe(self.arms))
+        if torch.cuda.is_available():
+            with gpu_turn(timed=False):
+                copy_bandwidth(1)  # compiles
+            with gpu_turn(timed=True):
+                self._record(copy_bytes_per_us=copy_bandwidth(5))
+
+    def first_token(self) -> None:
+        ms = speed.time_first_token(self.arms, self.options)
+        self._record(ttft_ms=ms, ttft_tokens=self.options.context)
+
+    def trace(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for arm in ("off", "on"):
+            path = folder / f"{Path(self.options.model).name}.{self.run.fusion}.{arm}.json.gz"
+            self.served.timeline[arm] = speed.trace(self.arms, arm, self.options, path)
+
+    @gpu_turn(timed=False)
+    def logits(self) -> None:
+        arms, tokens = self.arms, self.logit_tokens
+        texts = accuracy.texts(arms, self.options.logit_prompts, tokens, self.pretrained)
+        off, on = (accuracy.decode_logits(arms, arm, texts, tokens) for arm in ("off", "on"))
+        self._record(logits=accuracy.distance(off, on))
+        if self.pretrained and not getattr(self.config, "quantization_config", None):
+            exact = list(accuracy.float32_logits(self.path, texts, tokens))
+            found = Logits(
+                self._subject, tokens * len(texts), accuracy.distance(exact, on),
+                accuracy.distance(exact, off), "stock vLLM", "transformers in float32",
+                context=max(map(len, texts)) - 1,
+            )  # fmt: skip
+            self.run.logits.append(found)
+
+    @gpu_turn(timed=False)
+    def gsm8k_off(self) -> None:
+        self.off_answers = accuracy.answers(self.arms, "off", self.options.problems)
+
+    @gpu_turn(timed=False)
+    def gsm8k_on(self) -> None:
+        if not self.off_answers:
+            raise Unavailable("the off arm gave no answers")
+        on = accuracy.answers(self.arms, "on", self.options.problems)
+        self.run.scores.append(Scores(self._subject, self.off_answers, on))

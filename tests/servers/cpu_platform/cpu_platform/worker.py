@@ -1,0 +1,9 @@
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from cpu_platform import experts
+
+
+class Worker(CPUWorker):
+    def load_model(self, **options):
+        experts.install()
+        super().load_model(**options)
