@@ -10,6 +10,7 @@ from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served_records import Served, ServedStep
 from fusedlib.evidence.statistics import Estimate, paired_ratio
 from fusedlib.report.document import Block, Bullets, Caption, Folded, Mark, Paragraph, Table
+from fusedlib.report.verdicts import verdict_blocks
 
 NONE = "\N{EN DASH}"
 _COLUMNS = (
@@ -44,7 +45,8 @@ def run_blocks(run: Run) -> list[Block]:
     points = [ServedPoint(run, served, step) for step in served.steps if run.timed]
     blocks = served_blocks(points) or start_blocks(run, served)
     for logits, scores in zip_longest(run.logits, run.scores):
-        blocks.append(Paragraph(str(accuracy_verdict(logits, scores))))
+        if verdict := accuracy_verdict(logits, scores):
+            blocks += verdict_blocks("Accuracy", verdict)
     faults = [f"No {part}: {reason}" for part, reason in run.skipped.items()]
     faults += [f"Do not use these times: {served.subject.failure}."] * bool(served.subject.failure)
     return blocks + [Paragraph(fault, "bad") for fault in faults]

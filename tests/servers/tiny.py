@@ -1,9 +1,10 @@
-"""A tiny Qwen3 with seeded weights, saved as a checkpoint with static FP8 linear layers."""
+"""Tiny models: a Qwen3 checkpoint with static FP8 layers, and a config of each family."""
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCAB = 256
 FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -37,4 +38,39 @@ def write_qwen3(folder):
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+SIZES = {
+    "vocab_size": VOCAB, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "dtype": "bfloat16",
+    "max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+_EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+_SHARED = _EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
+_GRANITE = {"residual_multiplier": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+FAMILIES = {
+    "qwen3": {},
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "mistral": {"sliding_window": None},
+    "granite": _GRANITE,
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": _GRANITE | {"num_local_experts": 8},
+    "glm4_moe": _SHARED
+    | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    "deepseek_v2": _SHARED
+    | {
+        "q_lora_rank": None, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32,
+        "v_head_dim": 32, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1,
+    },
+}  # fmt: skip
+
+
+def write_config(folder, family, **fields):
+    """A tiny model with no weights, for vLLM's dummy loader."""
+    config = AutoConfig.for_model(family, **(SIZES | FAMILIES[family] | fields))
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+    config.save_pretrained(folder)
     return folder
