@@ -1,13 +1,18 @@
 """Causal paged attention in plain PyTorch. A cache is [blocks, heads, slots, keys | values]."""
 
+from types import SimpleNamespace
+
 import torch
 from vllm.v1.attention.backends import cpu_attn
 
 
 class Builder(cpu_attn.CPUAttentionMetadataBuilder):
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
-        common_attn_metadata.block_table = common_attn_metadata.block_table_tensor
-        return common_attn_metadata
+        step = common_attn_metadata
+        return SimpleNamespace(
+            query_start_loc=step.query_start_loc, max_query_len=step.max_query_len,
+            seq_lens=step.seq_lens, block_table=step.block_table_tensor,
+        )  # fmt: skip
 
 
 class Impl(cpu_attn.CPUAttentionBackendImpl):
