@@ -10,6 +10,7 @@ from fusedlib.evidence import timings
 from fusedlib.evidence.accuracy import accuracy_verdict
 from fusedlib.evidence.kernel_records import OURS, Bench, HostCost
 from fusedlib.evidence.run import Run
+from fusedlib.evidence.served import newest as newest_served
 from fusedlib.evidence.speed import serving_verdict, step_verdict
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.timings import Point
@@ -219,6 +220,7 @@ class Summary:
             if check.status == "failed"
         ]
         parts = {"kernels": kernels, "steps": steps, "studies": studies, "failed_checks": failed}
+        parts["served"] = [point.to_json() for point in newest_served(self.runs) if point.plain]
         return {name: part or None for name, part in parts.items()}
 
 

@@ -7,15 +7,15 @@ read runs the engine's own module between ours.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-import fusedlib as fl
 from fusedlib import layers
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.kernels import watch
+from fusedlib.ops.rms_norm_quant import rms_norm
 from fusedlib.plugins.layers import check_plain_norms
 from fusedlib.plugins.rules import batch_limit, refusal
 from fusedlib.plugins.sites import Left, Report, Site
@@ -107,7 +107,7 @@ class Chain:
         return block._replace(ours=ours)
 
     def embed(self, tokens: Tensor | None, embedded: Tensor | None = None) -> Tensor:
-        """An ordinary kernel, which our first one waits for whole. So the step's inputs are final."""
+        """An ordinary kernel, which ends before our first starts: by then the inputs are final."""
         x = self.decoder.embed_tokens(tokens) if embedded is None else embedded
         return x if self.embedding_multiplier == 1 else x * self.embedding_multiplier
 
@@ -141,7 +141,7 @@ class Chain:
         return torch.add(x, output, alpha=block.multiplier)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return fl.rms_norm(x, norm.weight, eps=norm.eps, backend=self.backend)
+        return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, backend=self.backend))
 
     def summary(self) -> str:
         """For the log: what was taken, what was left, and how many launches start early."""

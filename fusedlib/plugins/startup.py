@@ -100,7 +100,8 @@ class StartupCheck:
         return shares[place], (
             f"the chain matches {engine}'s own forward in all {len(shares)} comparisons; the "
             f"largest difference, in {found}, is {shares[place]:.0%} of what rounding allows"
-            + f". Rows that overflow in {engine} itself could not be compared" * self.overflowed
+            + f". Rows that overflow in {engine} itself could not be compared"
+            * self.overflowed
         )
 
     def _inputs(self, batch: int, device: torch.device) -> tuple[Tensor, Tensor]:

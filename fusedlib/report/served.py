@@ -40,7 +40,7 @@ def served_blocks(points: Sequence[ServedPoint]) -> list[Block]:
 
 
 def run_blocks(run: Run) -> list[Block]:
-    """One run, for whoever made it. Unlike a report, it shows the times of a chain that is wrong."""
+    """One run, for whoever made it. Unlike a report, it shows a wrong chain's times too."""
     (served,) = run.served
     points = [ServedPoint(run, served, step) for step in served.steps if run.timed]
     blocks = served_blocks(points) or start_blocks(run, served)

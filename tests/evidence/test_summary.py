@@ -72,7 +72,9 @@ def test_each_part_comes_from_the_newest_run_that_has_it_on_that_device():
 
 def test_interpreter_time_is_never_speed():
     found = Summary([run(timing({"fusedlib": 1}), steps=[step(900)], interpreted=True)])
-    assert found.to_json() == dict.fromkeys(["kernels", "steps", "studies", "failed_checks"])
+    assert found.to_json() == dict.fromkeys(
+        ["kernels", "steps", "studies", "failed_checks", "served"]
+    )
 
 
 def test_harm_to_one_model_decides_a_fusions_accuracy():

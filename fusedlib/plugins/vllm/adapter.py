@@ -12,8 +12,8 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.platforms import current_platform
 
-import fusedlib as fl
 from fusedlib import layers
+from fusedlib.ops.rms_norm_quant import rms_norm
 from fusedlib.plugins.chain import ATTENTION, Adapter, Block, read_norm, scaled
 from fusedlib.plugins.layers import is_rotary, rope_inputs
 from fusedlib.plugins.sites import Left
@@ -58,7 +58,9 @@ class VllmAdapter(Adapter):
             raise Left(f"{kernel} holds {list(values.shape)} weights, not {[rows, columns]}")
         biased = linear.bias is not None and not (split_input and linear.tp_rank)
         block = linear.weight_block_size if kernel in _BLOCK_FP8 else None
-        return scaled(values, _scales(linear, "weight"), block, linear.bias.data if biased else None)
+        return scaled(
+            values, _scales(linear, "weight"), block, linear.bias.data if biased else None
+        )
 
     def attention(self, module: Any, norm: Norm, multiplier: float) -> layers.Attention:
         attn: Any = getattr(module, "attn", None)
@@ -179,7 +181,7 @@ class VllmAdapter(Adapter):
                     else:
                         weight, eps = read_norm(part)
                         part.forward = partial(
-                            fl.rms_norm, weight=weight, eps=eps, backend=self.backend
+                            rms_norm, weight=weight, eps=eps, backend=self.backend
                         )
                     undo.callback(delattr, part, "forward")
             yield

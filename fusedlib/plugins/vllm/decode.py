@@ -56,7 +56,7 @@ def _check_graphs(mode: Any) -> None:
 
 
 def needs_triton_experts(hf_config: Any, moe_backend: str) -> bool:
-    """Whether vLLM's own choice could be FlashInfer, which interleaves gate and up while loading."""
+    """Whether vLLM's own choice could be FlashInfer, which reorders gate and up as it loads."""
     recipe = getattr(hf_config, "quantization_config", None) or {}
     groups = recipe.get("config_groups", {}).values()
     weights = [group.get("weights") or {} for group in groups]

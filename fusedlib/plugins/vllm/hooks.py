@@ -68,11 +68,11 @@ def grouped_topk(runner: Any, backend: str) -> bool:
         return False
     if getattr(runner, "is_monolithic", False):
         raise Left("its MoE kernel routes by itself; choose another --moe-backend")
-    routing(router)
+    rule = routing(router)
 
     def route(hidden_states: Tensor, router_logits: Tensor, *_: Any, **__: Any) -> Any:
         padding = get_moe_padding_mask(len(router_logits)) if router.masks_padding else None
-        return fused_grouped_topk(router_logits, **routing(router), padding=padding, backend=backend)
+        return fused_grouped_topk(router_logits, **rule, padding=padding, backend=backend)
 
     router._compute_routing = route
     return True

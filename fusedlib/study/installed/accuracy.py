@@ -46,7 +46,9 @@ def texts(arms: Arms, prompts: int, tokens: int, pretrained: bool) -> list[list[
     tokenizer, problems = arms.llm.get_tokenizer(), read_problems("train")
 
     def text(length: int) -> list[int]:
-        chosen = (problems[index] for index in random.permutation(len(problems))[: length // 30 + 1])
+        chosen = (
+            problems[index] for index in random.permutation(len(problems))[: length // 30 + 1]
+        )
         worked = (f"Question: {p['question']}\nAnswer: {p['answer']}" for p in chosen)
         return tokenizer.encode("\n\n".join(worked))[:length]
 

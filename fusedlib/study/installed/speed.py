@@ -105,7 +105,9 @@ def one_layer(kernels: list[Any], layers: int) -> list[tuple[str, float, float]]
         return []
     layer = kernels[slice(*spans[len(spans) // 2])]
     zero = layer[0][1]
-    return [(name[:160], round(start - zero, 2), round(end - zero, 2)) for name, start, end in layer]
+    return [
+        (name[:160], round(start - zero, 2), round(end - zero, 2)) for name, start, end in layer
+    ]
 
 
 def tuned_moe(arms: Arms) -> bool | None:

@@ -44,10 +44,14 @@ class VllmStudy:
         fusions = list(FIRST_FIVE) if run.fusion == "all" else [run.fusion]
         self.switches = Switches(fusions, options.backend, strict=run.fusion != "all")
         known = DATA / "models" / options.model
-        self.path = str(known) if known.parent.name == "models" and known.is_dir() else options.model
+        self.path = (
+            str(known) if known.parent.name == "models" and known.is_dir() else options.model
+        )
         folder = Path(self.path)
         self.pretrained = not folder.is_dir() or any(folder.glob("*.safetensors"))
-        self.config, self.notes = cut(load_config(self.path), options.layers, options.tensor_parallel)
+        self.config, self.notes = cut(
+            load_config(self.path), options.layers, options.tensor_parallel
+        )
         if self.notes:
             if self.pretrained:
                 raise InputError("layers and tensor_parallel cut only a model with random weights")
