@@ -10,8 +10,9 @@ import pytest
 from fusedlib.paths import PACKAGE
 
 LAYERS = [
-    "errors", "paths", "loading", "evidence", "arguments", "reference", "kernels", "peers", "ops",
-    "fusions", "layers", "engine", "study", "plugins", "report", "results", "workbook", "cli",
+    "errors", "paths", "loading", "evidence", "models",
+    "arguments", "reference", "kernels", "peers", "ops",
+    "fusions", "layers", "engine", "plugins", "study", "report", "results", "workbook", "cli",
     "__init__", "__main__", "template",
 ]  # fmt: skip
 IN_OPS = {"reference": "reference", "cases": "fusions", "catalog": "fusions"}
