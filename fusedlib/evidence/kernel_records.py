@@ -80,6 +80,27 @@ class Bench:
             raise ValueError("the copy bandwidth must be positive")
 
 
+@dataclass(frozen=True)
+class Chain:
+    """fusedlib's launches in one CUDA graph, and how many use programmatic dependent launch."""
+
+    early: int
+    total: int
+    late: list[str] = field(default_factory=list)
+    """The kernels, after the first launch, that had to wait for another kernel to end."""
+
+    @property
+    def breaks(self) -> int:
+        return max(self.total - self.early - 1, 0)
+
+    def __str__(self) -> str:
+        counts = f"{self.early} of {self.total} launches use PDL"
+        if not (self.early and self.breaks):
+            return counts
+        places = "1 place" if self.breaks == 1 else f"{self.breaks} places"
+        return f"{counts}: the chain is broken in {places}, before {', '.join(self.late)}"
+
+
 def check_samples(us: dict[str, list[float]], positive: bool = True) -> None:
     """Raise ValueError, which a reader reports with the file's name, unless the rounds pair up."""
     if len(lengths := {len(samples) for samples in us.values()}) != 1 or 0 in lengths:

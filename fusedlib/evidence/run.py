@@ -75,8 +75,8 @@ class Run:
 
     @property
     def stale(self) -> bool:
-        """Whether one of fusedlib's kernels has changed since this run."""
-        return any(built_in_hash(name) not in (None, h) for name, h in self.kernel_hashes.items())
+        """Whether code that this run executed has changed since, or is gone."""
+        return any(built_in_hash(name) != found for name, found in self.kernel_hashes.items())
 
     def save(self, path: str | Path) -> None:
         """Write the file whole or not at all."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.kernels import Launch, watcher
-from fusedlib.kernels.capture import follows_ours, mark_ours
+from fusedlib.kernels.capture import capturing, follows_ours, links, mark_ours
 from fusedlib.kernels.target import target
 
 Release = Literal["at once", "after the wait", "itself"] | None
@@ -70,7 +70,7 @@ def launch(
         return
     arguments = (*map(_as_bytes, tensors), *scalars)
     with torch.cuda.device(tensors[0].get_device()):
-        captured = plan.release and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        captured = plan.release and capturing(tensors[0])
         if captured and follows_ours():
             plan = _early(plan)
         run = partial(kernel[(programs,)], *arguments, plan, **_options(plan))
@@ -82,6 +82,8 @@ def launch(
             if tensors[0].is_cuda:
                 early[1, 1, 1]  # loads it
             _paired.add(compiled.hash)
+    if (chain := links.get()) is not None:
+        chain.append((kernel.__name__, plan.early))
     if (launches := watcher.get()) is not None:
         launches.append(Launch(programs, tensors, (*scalars, plan), compiled, run))
 

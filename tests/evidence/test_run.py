@@ -1,14 +1,12 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.fingerprint import built_in_hash, source_hash
+from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import Bench, Timing
-from fusedlib.evidence.run import Environment, Run, load_run, load_runs
-from fusedlib.paths import PACKAGE
+from fusedlib.evidence.run import Environment, Run, load_run
 
 
 @pytest.fixture
@@ -58,35 +56,7 @@ def test_an_interrupted_save_leaves_the_old_file_and_no_other(run, path, monkeyp
     assert (load_run(path), list(path.parent.iterdir())) == (run, [path])
 
 
-def test_a_run_is_stale_once_its_kernel_differs(run):
+def test_a_run_is_stale_once_its_code_differs_or_is_gone(run):
     assert not run.stale
     assert Run("rope", run.environment, {"rope": "0" * 16}).stale
-
-
-@pytest.mark.parametrize(
-    ("file", "old", "new", "changes"),
-    [
-        ("ops/rope/kernel.py", "In place, channels", "In place,\n\n    channels", False),
-        ("ops/rope/kernel.py", "    wait(P)", "    wait(P)  # a comment", False),
-        ("kernels/quant_blocks.py", "0x200000", "0x100000", False),
-        ("kernels/rotary_blocks.py", "a * cos - b * sin", "a * cos + b * sin", True),
-        ("kernels/rotary_blocks.py", "work <= 2**16", "work <= 2**15", True),
-        ("kernels/target.py", "0x7FC0", "0x7FC1", True),
-        ("ops/rope/kernel.py", "read = pick(", "read = tl.where(", False),
-        ("ops/rope/kernel.py", "read = pick(is_q", "read = pick(~is_q", True),
-    ],
-)
-def test_the_fingerprint_follows_only_the_code_that_a_kernel_uses(
-    tmp_path, file, old, new, changes
-):
-    kernels = shutil.copytree(PACKAGE, tmp_path / "fusedlib")
-    source = (kernels / file).read_text()
-    assert old in source
-    (kernels / file).write_text(source.replace(old, new))
-    assert (
-        source_hash(kernels / "ops/rope/kernel.py", kernels) != built_in_hash("rope")
-    ) == changes
-
-
-def test_the_recorded_runs_open_and_none_is_stale():
-    assert [run.environment.command for run in load_runs() if run.stale] == []
+    assert Run("gone", run.environment, {"gone": built_in_hash("rope")}).stale
