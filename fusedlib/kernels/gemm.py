@@ -47,6 +47,8 @@ class GemmPlan(Plan):
     native_fp8: bool
     fnuz: bool
     tile_tokens: int
+    token_tiles: int
+    """Adjacent programs that share their weights through L2, with tokens of their own."""
     tile_rows: int
     share: int
     splits: int
@@ -101,24 +103,26 @@ def gemm_kernel(
         FP8: tl.constexpr = tl.pointer_type(tl.float8e4b8 if P.fnuz else tl.float8e4nv)
         x_ptr, weight_ptr = x_ptr.to(FP8), weight_ptr.to(FP8)
     COLUMNS: tl.constexpr = P.tile_rows // 2 if P.gated else P.tile_rows
-    first_output, split = tl.program_id(0) // P.splits * P.share, tl.program_id(0) % P.splits
+    program = tl.program_id(0) // P.token_tiles
+    first_output, split = program // P.splits * P.share, program % P.splits
     start = split * (P.tiles * P.tile_depth)
     lane, token = tl.arange(0, P.tile_rows), tl.arange(0, P.tile_tokens)
+    if P.token_tiles > 1:
+        token += (tl.program_id(0) % P.token_tiles).to(tl.int64) * P.tile_tokens
     rows = first_output + lane % COLUMNS + lane // COLUMNS * P.outputs  # gate's, then up's
     own = tl.minimum(P.outputs - first_output, P.share)
     real = lane % COLUMNS < own
     row_ptr = (weight_ptr + rows.to(tl.int64) * weight_stride)[:, None]
     token_ptr = (x_ptr + token.to(tl.int64) * x_stride)[None, :]
-    if weight_scales_ptr is not None:
+    if W8A8:
         weight_scales_ptr += (
             rows // SCALE_BLOCK if P.blockwise else rows
         ) * weight_scale_row_stride
-    if W8A8:
         x_scales_ptr += tl.minimum(token, tokens - 1) * scale_token_stride
     prefetch(row_ptr + start, P.lead, real[:, None], P)
     wait(P)
 
-    if weight_scales_ptr is not None and not P.blockwise:
+    if W8A8 and not P.blockwise:
         row_scale = tl.load(weight_scales_ptr, real, 0.0)
     if W8A8 and not P.grouped:
         token_scale = tl.load(x_scales_ptr)
@@ -135,18 +139,15 @@ def gemm_kernel(
             if offset == 0:  # noqa: SIM102
                 if tile == max(P.tiles - P.notice, 0):
                     release(P)
-            if w.dtype == tl.uint8:
-                w = widen_fp8(w, x.dtype, P)
-            if W8A8 or P.blockwise:
+            if W8A8:
                 # Hopper's FP8 units keep about 14 bits of a sum, so each step's is added in
                 # float32. Scales are loaded as vectors, since the pipeline leaves scalars out.
                 at = tl.minimum(first, P.depth - 1) if RAGGED else first
-                factor = 1.0
                 if P.grouped:
                     factor = tl.load(x_scales_ptr + at // P.token_group * scale_group_stride)[
                         None, :
                     ]
-                elif W8A8:
+                else:
                     factor = token_scale[None, :]
                 if P.blockwise:
                     block_ptr = weight_scales_ptr + at // SCALE_BLOCK * weight_scale_depth_stride
@@ -155,7 +156,7 @@ def gemm_kernel(
             else:
                 total = dot(w, x, total)
 
-    if weight_scales_ptr is not None and not P.blockwise:
+    if W8A8 and not P.blockwise:
         total *= row_scale[:, None]
     if bias_ptr is not None:
         total += tl.load(bias_ptr + rows, real & (split == 0), 0.0).to(tl.float32)[:, None]
@@ -177,30 +178,38 @@ def gemm_kernel(
     )
 
 
-def streaming(weight: Matrix, tokens: int, gated: bool, x_bytes: int, pipelined: bool) -> Streaming:
-    """The launch rule: the deepest pipeline that leaves every program room on an SM."""
-    gpu, tile_rows, size = target(weight.device), 64, weight.dtype.itemsize
-    tile_depth = (256 if pipelined else 128) // size
-    share = tile_rows // 2 if gated else tile_rows
-    share = min(
-        share, max(round_up(triton.cdiv(weight.rows // (1 + gated), gpu.processors), 8), 32)
+def streaming(weight: Matrix, tokens: int, gated: bool, pipelined: bool) -> Streaming:
+    """The launch rule: the deepest pipeline that leaves every program room on an SM.
+
+    Every program reads all the tokens. From 32 on that rivals the weights' bytes, so tiles are
+    taller, and the depth is split to keep every SM busy.
+    """
+    gpu, size = target(weight.device), weight.dtype.itemsize
+    outputs, tall = weight.rows // (1 + gated), pipelined and tokens >= 32
+    tall &= gpu.shared_bytes > 2**17 and outputs > gpu.processors * (96 if gated else 8)
+    rows, tile_bytes = 128 if tall else 64, 256 if pipelined and not (tall and gated) else 128
+    splits = max(min(gpu.processors // triton.cdiv(outputs, rows), 4), 1) if tall else 1
+    even = triton.cdiv(outputs * splits, gpu.processors * (3 if tall and gated else 1))
+    share = min(rows // (1 + gated), max(round_up(even, 4 if gated else 8), 32))
+    per_processor = triton.cdiv(triton.cdiv(outputs, share) * splits, gpu.processors)
+    room = gpu.shared_bytes // per_processor // ((rows + tokens) * tile_bytes + 1024)
+    stages = min(max(room, 3), 4 if tall else 7) if pipelined else 2
+    lead = 1024 if per_processor <= 2 and not tall else 256
+    warps = 8 if tall and not gated else 4
+    return Streaming(
+        rows, share, splits, tile_bytes // size, stages, lead, 1536 // tile_bytes, warps
     )
-    per_processor = triton.cdiv(weight.rows, tile_rows * gpu.processors)
-    stage = (tile_rows * size + tokens * x_bytes) * tile_depth + 1024
-    stages = min(max(gpu.shared_bytes // per_processor // stage, 3), 7) if pipelined else 2
-    lead = min(1024 if per_processor <= 2 else 256, weight.depth * size)
-    return Streaming(tile_rows, share, 1, tile_depth, stages, lead, 1536 // size // tile_depth)
 
 
 @cache
-def plan(
-    weight: Matrix, tokens: int, gated: bool, x_dtype: torch.dtype, group: int, whole_vectors: bool
-) -> GemmPlan:
-    gpu, tile_tokens, blockwise = target(weight.device), max(tokens, 16), weight.scaling == "block"
+def plan(weight: Matrix, tokens: int, gated: bool, group: int, whole_vectors: bool) -> GemmPlan:
+    gpu, blockwise = target(weight.device), weight.scaling == "block"
+    tile_tokens = min(max(tokens, 16), 64)
     # Rows that do not start on 16 bytes are loaded bytewise, and a large tile of them would spill.
-    fast = x_dtype == gpu.fp8 or x_dtype.itemsize == 2
-    pipelined = fast and gpu.ptx and (whole_vectors or tokens <= 16)
-    s = streaming(weight, tile_tokens, gated, x_dtype.itemsize, pipelined)
+    native = weight.dtype == gpu.fp8 or weight.scaling is None
+    s = streaming(
+        weight, tile_tokens, gated, native and gpu.ptx and (whole_vectors or tokens <= 16)
+    )
     return GemmPlan(
         **schedule(weight.device, s.warps, "itself", prefetch=True),
         outputs=weight.rows // (1 + gated),
@@ -211,6 +220,7 @@ def plan(
         native_fp8=weight.dtype == gpu.fp8,
         fnuz=weight.dtype == torch.float8_e4m3fnuz,
         tile_tokens=tile_tokens,
+        token_tiles=triton.cdiv(tokens, tile_tokens),
         tile_rows=s.tile_rows,
         share=s.share,
         splits=s.splits,
@@ -219,7 +229,7 @@ def plan(
         step=min(s.tile_depth, group or (128 if blockwise else s.tile_depth)),
         token_group=group,
         stages=s.stages,
-        lead=s.lead // weight.dtype.itemsize,
+        lead=min(s.lead // weight.dtype.itemsize, weight.depth),
         notice=s.notice,
     )
 
@@ -239,12 +249,12 @@ def gemm(
     groups = 1 if x_scales is None else x_scales.shape[1]
     group = 0 if groups == 1 else 128 if groups == triton.cdiv(depth, 128) else 64
     vectors = aligned(x, values) and not (x.stride(0) | values.stride(0) | depth) % 16
-    p = plan(matrix(weight), bucket(tokens), gated, x.dtype, group, vectors)
+    p = plan(matrix(weight), bucket(tokens), gated, group, vectors)
     whole = p.splits == 1
     out = x.new_empty(tokens, p.splits, p.outputs, dtype=out_dtype if whole else torch.float32)
     launch(
         gemm_kernel,
-        triton.cdiv(p.outputs, p.share) * p.splits if tokens else 0,
+        triton.cdiv(p.outputs, p.share) * p.splits * p.token_tiles if tokens else 0,
         (x, x_scales, values, weight.scales, weight.bias, residual if whole else None, out),
         (
             x.stride(0),

@@ -17,9 +17,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import Plan, Release, schedule
+from fusedlib.kernels.launch import Plan, Release, bucket, schedule
 from fusedlib.kernels.matrix_blocks import add_pairs, dot, keep_order, multiply, silu_mul, widen_fp8
-from fusedlib.kernels.target import block, narrow, prefetch
+from fusedlib.kernels.target import block, narrow, prefetch, target
 from fusedlib.reference.weights import Weight
 
 SCALE_BLOCK = tl.constexpr(128)
@@ -57,7 +57,6 @@ class Tiling(NamedTuple):
     held: int = 1
     """Tiles whose loads are in flight together."""
     release: Release = "at once"
-    fence: int = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +81,6 @@ class GemvPlan(Plan):
     tile_depth: int
     stride: int
     """How far along a row the program's warps get with one tile each."""
-    fence: int
     apart: bool
     """The warps of a group have a matrix each, and do not split the depth."""
     tiles: int
@@ -90,8 +88,24 @@ class GemvPlan(Plan):
     """Columns of the result per group of warps."""
 
 
-def tiling(weight: Matrix, tokens: int, gated: bool) -> Tiling:
-    return Tiling(min(tokens, 8), 16, max(8 // tokens, 1), 4, 1, 1, 4)
+def tiling(
+    weight: Matrix, tokens: int, height: int, copies: int = 1, release: Release = "at once"
+) -> Tiling:
+    """The launch rule for `copies` products of this size, of `tokens` tokens each.
+
+    Memory is kept busiest by one wave of warps that never meet at a barrier, with about 4 KiB in
+    flight each. So warps share rows only where there are too few rows to fill the GPU.
+    """
+    slices, gpu = max(8 // tokens, 1), target(weight.device)
+    runs, groups = 2 if slices == 1 else 1, copies * triton.cdiv(weight.rows * slices, height)
+    tiles = triton.cdiv(weight.depth * weight.dtype.itemsize, 64 * runs * slices)
+    across = bucket(triton.cdiv(gpu.processors * (18 if slices == 8 else 9), groups))
+    if slices == 8 and height == 16:  # such short rows of sums are cheap to add up
+        across = max(across, bucket(triton.cdiv(tiles, 10)))
+    across = min(across, bucket(tiles), 8)
+    loads = 12 if groups * across < gpu.processors * 10 and slices == 1 else 8
+    held = max(loads // (height // 8 * runs), 1) if gpu.ptx else 1
+    return Tiling(tokens, height, slices, across, 2 if across == 1 else 1, runs, held, release)
 
 
 def gemv_fields(
@@ -118,7 +132,6 @@ def gemv_fields(
         "span": span,
         "tile_depth": tile_depth,
         "stride": stride,
-        "fence": t.fence,
         "apart": apart,
         "tiles": tiles,
         "share": t.height // t.slices // (1 + gated),
@@ -203,9 +216,15 @@ def operand(loaded: tl.tensor, ADJACENT: tl.constexpr, P: tl.constexpr) -> tl.te
 
 @block
 def load_weights(
-    row_ptr: tl.tensor, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
+    weight: tl.tuple, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
 ) -> tl.tuple:
-    """Each weight is used once, so it is the first thing that a cache may drop."""
+    """`weight` is its pointer, its row stride, and the program's first column of the result.
+
+    Each weight is used once, so it is the first thing that a cache may drop.
+    """
+    pointer, row_stride, first = weight
+    warp, row, _ = lanes(P.height, pointer, P)
+    row_ptr = pointer + weight_row(first, warp, row, P).to(tl.int64) * row_stride
     tiles: tl.tuple = ()
     for i in tl.static_range(COUNT):
         tiles += (load_tile(row_ptr, first_tile + i, P.height, "evict_first", P),)
@@ -256,8 +275,6 @@ def accumulate(
     P: tl.constexpr,
 ) -> tl.tuple:
     """Add these tiles' products to `sums`, and under a norm the tokens' squares to `squares`."""
-    if P.fence == 1:
-        keep_order(P)
     xs: tl.tuple = ()
     norms: tl.tuple = ()
     factors: tl.tuple = ()
@@ -267,8 +284,7 @@ def accumulate(
             norms += (load_tile(norm_ptr, first_tile + i, P.width, "", P),)
         if P.scaling == "block":
             factors += (block_scales(scales, first, first_tile + i, P),)
-    if P.fence == 2:
-        keep_order(P)
+    keep_order(P)
     for i in tl.static_range(len(tiles)):
         x = xs[i]
         if norm_ptr is not None:
@@ -304,19 +320,19 @@ def _fold(sums: tl.tensor, P: tl.constexpr) -> tl.tensor:
 @block
 def product(
     held: tl.tuple,
-    row_ptr: tl.tensor,
+    weight: tl.tuple,
     x_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     scales: tl.tuple,
-    first: tl.tensor,
     eps: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
-    """rms_norm(x) times the weight's rows from `first` on, as float32 [P.down, rows, tokens].
+    """rms_norm(x) times the program's rows of the weight, as float32 [P.down, rows, tokens].
 
     `held` are the first tiles, which the caller loaded as early as it could. The norm's factor
     is applied to the finished sums, so nothing waits for it.
     """
+    first = weight[2]
     HELD: tl.constexpr = P.held
     WARPS: tl.constexpr = P.across * P.down
     if P.scaling is not None and P.scaling != "block":
@@ -327,10 +343,10 @@ def product(
     sums, squares = accumulate(sums, squares, held, 0, x_ptr, norm_ptr, scales, first, P)
     WHOLE: tl.constexpr = P.tiles // HELD * HELD
     for tile in tl.range(HELD, WHOLE, HELD, num_stages=1):
-        tiles = load_weights(row_ptr, tile, HELD, P)
+        tiles = load_weights(weight, tile, HELD, P)
         sums, squares = accumulate(sums, squares, tiles, tile, x_ptr, norm_ptr, scales, first, P)
     if P.tiles > WHOLE:
-        tiles = load_weights(row_ptr, WHOLE, P.tiles - WHOLE, P)
+        tiles = load_weights(weight, WHOLE, P.tiles - WHOLE, P)
         sums, squares = accumulate(sums, squares, tiles, WHOLE, x_ptr, norm_ptr, scales, first, P)
     if P.scaling is not None and P.scaling != "block":
         sums *= row_scales

@@ -30,9 +30,16 @@ class HeadsPlan(Plan):
     """Programs per key head of a sequence of mean length."""
     balanced: bool
     """Longer sequences get more of them."""
+    least_keys: int
+    """A part is worth merging only if it has so many."""
     qmax: float
     fnuz: bool
     native_fp8: bool
+
+
+@block
+def worthwhile(parts: tl.tensor, length: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.minimum(parts, length // P.least_keys), 1)
 
 
 @block
@@ -42,7 +49,7 @@ def parts_by_length(lengths_ptr: tl.tensor, sequences: tl.tensor, P: tl.constexp
     lengths = tl.load(lengths_ptr + index, index < sequences, 0).to(tl.int64)
     total = tl.maximum(tl.sum(lengths, 0), 1)
     counts = (lengths * (P.parts * sequences) + total // 2) // total
-    counts = tl.where(lengths > 0, tl.maximum(counts, 1), 0).to(tl.int32)
+    counts = tl.where(lengths > 0, worthwhile(counts, lengths, P), 0).to(tl.int32)
     return tl.cumsum(counts, 0) - counts, counts
 
 

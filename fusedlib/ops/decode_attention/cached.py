@@ -15,6 +15,7 @@ from fusedlib.ops.decode_attention.blocks import (
     head_factors,
     load_head,
     parts_by_length,
+    worthwhile,
 )
 
 
@@ -95,15 +96,18 @@ def cached_kernel(
     if P.balanced:
         firsts, counts = parts_by_length(lengths_ptr, sequences, P)
         sequence = tl.sum((firsts + counts <= place).to(tl.int32), 0)
-        if sequence >= sequences:
-            if P.constant:
-                wait(P)
-            return
         part, parts = place - entry(firsts, sequence), entry(counts, sequence)
     else:
-        sequence, part, parts = place // P.parts, place % P.parts, P.parts
+        sequence, part = place // P.parts, place % P.parts
     sequence = sequence.to(tl.int64)
-    length = tl.load(lengths_ptr + sequence)
+    length = tl.load(lengths_ptr + sequence, sequence < sequences, 0)
+    if not P.balanced:
+        parts = worthwhile(P.parts, length, P)
+    if part >= parts:
+        if P.constant:  # noqa: SIM102
+            if tl.program_id(0) == 0:  # were none to wait, the next kernel could overtake
+                wait(P)
+        return
     cached = tl.maximum(length - (1 if P.appends else 0), 0)
     span = tl.cdiv(cached, parts * 8) * 8
     start = part * span

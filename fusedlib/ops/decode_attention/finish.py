@@ -15,6 +15,7 @@ from fusedlib.ops.decode_attention.blocks import (
     head_factors,
     load_head,
     parts_by_length,
+    worthwhile,
 )
 
 
@@ -77,17 +78,17 @@ def finish_kernel(
     release(P)
     if not P.constant:
         wait(P)
+    length = tl.load(lengths_ptr + sequence)
     if P.balanced:
         firsts, counts = parts_by_length(lengths_ptr, sequences, P)
         first, parts = entry(firsts, sequence), entry(counts, sequence)
     else:
-        first, parts = sequence * P.parts, P.parts
+        first, parts = sequence * P.parts, worthwhile(P.parts, length, P)
     v_scale = 1.0 if v_scale_ptr is None else tl.load(v_scale_ptr)
     top, weight = tl.full((1,), LOWEST, tl.float32), tl.full((1,), 0.0, tl.float32)
     total = tl.full((1, P.tile_width), 0.0, tl.float32)
 
     if k_ptr is not None:
-        length = tl.load(lengths_ptr + sequence)
         real, position = length > 0, 0
         if positions_ptr is not None:
             position = tl.where(real, tl.load(positions_ptr + sequence), 0).to(tl.int64)
@@ -108,7 +109,7 @@ def finish_kernel(
     if P.constant:
         wait(P)
 
-    for start in tl.range(0, loop_bound(parts + 0 * program), P.tile_parts, num_stages=1):
+    for start in tl.range(0, loop_bound(parts), P.tile_parts, num_stages=1):
         part = start + tl.arange(0, P.tile_parts)[:, None]
         rows = (first + part) * HEADS + query
         log_sums = tl.load(log_sums_ptr + rows, part < parts, float("-inf"))

@@ -25,13 +25,25 @@ class Split(NamedTuple):
     warps: int
     release: Release
     finish_warps: int
+    tile_parts: int
 
 
 def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
-    """The launch rule, for so many pairs of a sequence and a key head."""
+    """The launch rule, for so many pairs of a sequence and a key head: one wave of programs.
+
+    With few pairs latency rules, and a part should be one large tile. With more, small programs
+    hide each other's waits; and once every SM has a pair, a deep pipeline does.
+    """
     gpu = target(device)
-    parts = min(max(bucket(gpu.processors // pairs + 1) // 2, 1), 32)
-    return Split(parts, 64, 3, 4, "after the wait", 1 if parts <= 4 else 4)
+    if pairs <= 8:
+        s = Split(min(2 * gpu.processors // pairs, 64), 128, 3, 4, "itself", 1, 16)
+    elif pairs <= gpu.processors:
+        parts = min(6 * gpu.processors // pairs, 32)
+        s = Split(parts, 32, 3, 2, "after the wait", 1 if parts <= 16 else 2, bucket(parts))
+    else:
+        s = Split(1, 64, 5, 4, "after the wait", 1, 1)
+    smaller = max(row_bytes // 256, 1) * (1 if gpu.shared_bytes > 2**17 else 2)
+    return s._replace(tile_keys=max(s.tile_keys // smaller, 16), stages=s.stages if gpu.ptx else 1)
 
 
 @cache
@@ -62,6 +74,7 @@ def plan(
         "constant": constant,
         "sequences": max(sequences, 32),
         "parts": s.parts,
+        "least_keys": min(s.tile_keys, 64),
         "balanced": 1 < sequences <= _MOST_BALANCED,
     }
     cached = CachedPlan(
@@ -72,7 +85,7 @@ def plan(
         stages=s.stages,
     )
     finish = schedule(device, s.finish_warps, "itself", prefetch=False)
-    return cached, FinishPlan(**finish, **common, tile_parts=bucket(s.parts))
+    return cached, FinishPlan(**finish, **common, tile_parts=s.tile_parts)
 
 
 def decode_attention(

@@ -1,6 +1,6 @@
 """Routed experts for a decode step: gate and up, then down, with no float atomics.
 
-One token takes two launches. Several are first grouped by expert, and their parts summed last.
+One or two tokens take two launches. More are first grouped by expert, and their parts summed last.
 """
 
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ from fusedlib.kernels.gemv_blocks import (
     scale_strides,
     sums_at,
     swiglu,
-    weight_row,
+    tiling,
 )
 from fusedlib.kernels.launch import bucket, launch, row_stride
 from fusedlib.kernels.sum_parts import sum_parts
 from fusedlib.kernels.target import block, narrow, prefetch, wait
 from fusedlib.ops.experts.grouping import group_pairs
-from fusedlib.ops.linear.kernel import fusable
+from fusedlib.ops.linear.kernel import fusable, normed
 from fusedlib.reference.weights import Norm, Weight
 
 
@@ -38,6 +38,8 @@ from fusedlib.reference.weights import Norm, Weight
 class ExpertsPlan(GemvPlan):
     experts: int
     top_k: int
+    size: int
+    """Pairs per job."""
     slots: int
     """Rows of the inner activation per token: top_k, or more to give every warp one."""
     programs: int
@@ -57,7 +59,7 @@ def member(members_ptr: tl.tensor, job: tl.tensor, place: tl.tensor, P: tl.const
     if members_ptr is None:
         pair = tl.where(place == 0, job, -1)
     else:
-        pair = tl.load(members_ptr + job * (P.width // P.slices) + place, cache_modifier=".cg")
+        pair = tl.load(members_ptr + job * P.size + place, place < P.size, -1, cache_modifier=".cg")
     return pair.to(tl.int64)
 
 
@@ -102,13 +104,12 @@ def gate_up_kernel(
     pair = member(members_ptr, job, place, P)
     out_ptr, live = inner_ptr + pair * P.outputs + column, (column < P.outputs) & (pair >= 0)
     if expert >= 0:
-        warp, row, _ = lanes(P.height, weight_ptr, P)
-        rows = weight_row(first, warp, row, P).to(tl.int64)
-        row_ptr = weight_ptr + expert * expert_stride + rows * weight_stride
-        held = load_weights(row_ptr, 0, P.held, P)
+        weight = (weight_ptr + expert * expert_stride, weight_stride, first)
+        held = load_weights(weight, 0, P.held, P)
         share = tl.load(shares_ptr + pair // P.slots * shares_stride + pair % P.slots, pair >= 0)
         scales = (scales_ptr, expert * scale_expert_stride, scale_row_stride, scale_depth_stride)
-        y = swiglu(product(held, row_ptr, x_ptr, norm_ptr, scales, first, eps, P), P)
+        prefetch_scales(scales, first, P)
+        y = swiglu(product(held, weight, x_ptr, norm_ptr, scales, eps, P), P)
         tl.store(out_ptr, narrow(y * share, inner_ptr.dtype.element_ty), live)
     elif members_ptr is None:  # the next kernel reads every slot
         tl.store(out_ptr, 0.0, live)
@@ -141,11 +142,10 @@ def down_kernel(
     first = tl.program_id(0) % P.programs * (P.down * P.share)
     if not P.constant:
         wait(P)
-    warp, row, _ = lanes(P.height, weight_ptr, P)
     column, place = result_at(first, P)
     if members_ptr is None:
         owners_ptr += job * ids_stride
-        expert = tl.maximum(chosen(owners_ptr, warp % P.across, P), 0)
+        expert = tl.maximum(chosen(owners_ptr, lanes(P.height, weight_ptr, P)[0] % P.across, P), 0)
         scaled = tl.maximum(chosen(owners_ptr, sums_at(P)[0] % P.across, P), 0)
         inner_ptr += (job * P.slots + lanes(P.width, inner_ptr, P)[0] % P.across) * P.depth
         used = True
@@ -157,9 +157,8 @@ def down_kernel(
         used = expert >= 0
     pair = member(members_ptr, job, place, P)
     if used:
-        rows = weight_row(first, warp, row, P).to(tl.int64)
-        row_ptr = weight_ptr + expert * expert_stride + rows * weight_stride
-        held = load_weights(row_ptr, 0, P.held, P)
+        weight = (weight_ptr + expert * expert_stride, weight_stride, first)
+        held = load_weights(weight, 0, P.held, P)
         scales = (scales_ptr, scaled * scale_expert_stride, scale_row_stride, scale_depth_stride)
         if P.constant:
             prefetch_scales(scales, first, P)
@@ -167,7 +166,7 @@ def down_kernel(
         live = (column < P.outputs) & (pair >= 0)
         if residual_ptr is not None:
             residual = tl.load(residual_ptr + pair * residual_stride + column, live)
-        y = product(held, row_ptr, inner_ptr, None, scales, first, 0.0, P) * scale
+        y = product(held, weight, inner_ptr, None, scales, 0.0, P) * scale
         if residual_ptr is not None:
             y += residual.to(tl.float32)
         tl.store(out_ptr + pair * P.outputs + column, narrow(y, out_ptr.dtype.element_ty), live)
@@ -175,21 +174,27 @@ def down_kernel(
         wait(P)
 
 
-def gate_up_tiling(weight: Matrix, size: int) -> Tiling:
-    return Tiling(size, 32, max(8 // size, 1), 4, 1, 1, 4, "after the wait")
+def gate_up_tiling(weight: Matrix, size: int, jobs: int) -> Tiling:
+    return tiling(weight, size, 32, jobs, "after the wait")
 
 
-def down_tiling(weight: Matrix, size: int, slots: int | None) -> Tiling:
-    if slots:
-        return Tiling(1, 32, 4, slots, 1, 1, 4, "after the wait")
-    return Tiling(size, 32, max(8 // size, 1), 1, 4, 1, 4, "after the wait")
+def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
+    """With a warp for each expert, rows are cut into the most slices that leave none ragged."""
+    if size > 1:
+        return tiling(weight, size, 16, jobs, "after the wait")._replace(held=3)
+    row_bytes = weight.depth * weight.dtype.itemsize
+    slices = min((8, 4, 2, 1), key=lambda count: -row_bytes % (64 * count))
+    return Tiling(1, 32, slices, slots, 1, 1, 3, "after the wait")
 
 
 def job_size(tokens: int, experts: int, top_k: int) -> int:
-    """Pairs per job: twice an expert's mean, so that few need a second job. 1 needs no list."""
-    if tokens == 1 and top_k <= 16:
+    """Pairs per job: twice an expert's mean, so that few need a second job.
+
+    For one or two tokens a list costs more than it saves, and each pair is a job.
+    """
+    if tokens <= 2 and top_k <= 16:
         return 1
-    return min(max(tokens, 2), max(min(bucket(2 * tokens * top_k // experts + 1), 32), 8))
+    return min(max(bucket(min(2 * tokens * top_k // experts, tokens)), 8), 32)
 
 
 @cache
@@ -198,17 +203,17 @@ def plan(
 ) -> tuple[ExpertsPlan, ...]:
     size = job_size(tokens, experts, top_k)
     slots = bucket(top_k) if size == 1 else top_k
+    jobs = tokens * top_k if size == 1 else min(tokens * top_k, experts)
     both = (
-        gemv_fields(gate_up, True, False, gate_up_tiling(gate_up, size)),
-        gemv_fields(
-            down, False, constant, down_tiling(down, size, slots * (size == 1)), apart=size == 1
-        ),
+        gemv_fields(gate_up, True, False, gate_up_tiling(gate_up, size, jobs)),
+        gemv_fields(down, False, constant, down_tiling(down, size, jobs, slots), apart=size == 1),
     )
     return tuple(
         ExpertsPlan(
             **f,
             experts=experts,
             top_k=top_k,
+            size=size,
             slots=slots,
             programs=triton.cdiv(f["outputs"], f["down"] * f["share"]),
         )
@@ -232,10 +237,10 @@ def experts(
     if not tokens:
         return x.new_empty(x.shape)
     first, second = plan(matrix(gate_up), matrix(down), bucket(tokens), count, top_k, constant)
-    x, norm = fusable(x, norm)
+    grouped = first.size > 1
+    x, norm = (normed(x, norm), None) if grouped else fusable(x, norm)
     norm_weight, eps = norm or (None, 0.0)
-    grouped = not second.apart
-    jobs = group_pairs(ids, count, first.width // first.slices) if grouped else (ids, None)
+    jobs = group_pairs(ids, count, first.size) if grouped else (ids, None)
     inner = x.new_empty(tokens * first.slots, first.outputs)
     launch(
         gate_up_kernel,

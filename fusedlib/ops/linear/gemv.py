@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedlib.kernels.gemv_blocks import (
     GemvPlan,
     Matrix,
+    Tiling,
     gemv_fields,
     lanes,
     load_weights,
@@ -25,6 +26,9 @@ from fusedlib.kernels.gemv_blocks import (
 from fusedlib.kernels.launch import bucket, launch, row_stride
 from fusedlib.kernels.target import narrow, prefetch, wait
 from fusedlib.reference.weights import Norm, Weight
+
+NARROW = 512
+"""Rows of a weight that is small enough to read again for every few tokens."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,17 +58,16 @@ def gemv_kernel(
     PROGRAMS: tl.constexpr = (P.outputs + P.down * P.share - 1) // (P.down * P.share)
     first = tl.program_id(0) % PROGRAMS * (P.down * P.share)
     first_token = (tl.program_id(0) // PROGRAMS * TOKENS).to(tl.int64)
-    warp, row, _ = lanes(P.height, weight_ptr, P)
-    row_ptr = weight_ptr + weight_row(first, warp, row, P).to(tl.int64) * weight_stride
+    weight = (weight_ptr, weight_stride, first)
     scales = (scales_ptr, 0, scale_row_stride, scale_depth_stride)
     if P.constant:
-        held = load_weights(row_ptr, 0, P.held, P)
+        held = load_weights(weight, 0, P.held, P)
     prefetch_scales(scales, first, P)
     if norm_ptr is not None:
         prefetch(norm_ptr, P.depth, first == 0, P)
     wait(P)
     if not P.constant:
-        held = load_weights(row_ptr, 0, P.held, P)
+        held = load_weights(weight, 0, P.held, P)
 
     column, token = result_at(first, P)
     token += first_token
@@ -74,7 +77,7 @@ def gemv_kernel(
     x_ptr += (
         tl.minimum(first_token + lanes(P.width, x_ptr, P)[1] // P.slices, tokens - 1) * x_stride
     )
-    y = product(held, row_ptr, x_ptr, norm_ptr, scales, first, eps, P)
+    y = product(held, weight, x_ptr, norm_ptr, scales, eps, P)
     if bias_ptr is not None:
         group = tl.arange(0, P.down)[:, None, None] * P.across
         rows = weight_row(first, group, tl.arange(0, y.shape[1])[None, :, None] * P.slices, P)
@@ -85,9 +88,18 @@ def gemv_kernel(
     tl.store(out_ptr + token * P.outputs + column, narrow(y, out_ptr.dtype.element_ty), live)
 
 
+def linear_tiling(weight: Matrix, tokens: int, normed: bool) -> Tiling:
+    """A router has too few rows to fill the GPU, so its tokens go to more programs.
+
+    Under a norm each token costs twice the loads, which taller tiles share among more rows.
+    """
+    each = min(tokens, 8 if weight.rows > NARROW else 2 if tokens <= 8 else 4)
+    return tiling(weight, each, 32 if normed and each < 8 else 16, tokens // each)
+
+
 @cache
-def plan(weight: Matrix, tokens: int, gated: bool, constant: bool) -> GemvPlan:
-    return GemvPlan(**gemv_fields(weight, gated, constant, tiling(weight, tokens, gated)))
+def plan(weight: Matrix, tokens: int, normed: bool, gated: bool, constant: bool) -> GemvPlan:
+    return GemvPlan(**gemv_fields(weight, gated, constant, linear_tiling(weight, tokens, normed)))
 
 
 def gemv(
@@ -100,7 +112,7 @@ def gemv(
     out_dtype: torch.dtype,
     constant: bool,
 ) -> Tensor:
-    p = plan(matrix(weight), bucket(len(x)), gated, constant)
+    p = plan(matrix(weight), bucket(len(x)), norm is not None, gated, constant)
     out = x.new_empty(len(x), p.outputs, dtype=out_dtype)
     norm_weight, eps = norm or (None, 0.0)
     launch(

@@ -4,32 +4,29 @@ import torch
 from torch import Tensor
 
 from fusedlib.kernels.gemm import gemm
-from fusedlib.kernels.gemv_blocks import Matrix, matrix
-from fusedlib.ops.linear.gemv import gemv
-from fusedlib.ops.rms_norm_quant import rms_norm_quant
-from fusedlib.ops.silu_mul_quant import silu_mul_quant
+from fusedlib.ops.linear.gemv import NARROW, gemv
+from fusedlib.ops.rms_norm_quant import rms_norm, rms_norm_quant
+from fusedlib.ops.silu_mul_quant import quantize
 from fusedlib.reference.weights import Norm, Weight
 
+GEMV_TOKENS = 8
+_WIDE = 2**14
+"""With more rows than this, repeating a norm in every program costs more than a launch."""
 
-def method(weight: Matrix, tokens: int, gated: bool) -> str:
-    return (
-        "gemv"
-        if tokens <= 16 or weight.rows <= 512 or weight.dtype == torch.float32
-        else "w8a8"
-        if weight.scaling
-        else "gemm"
-    )
+
+def takes_gemv(tokens: int, weight: Weight) -> bool:
+    """The GEMM has no float32 weights."""
+    rows = len(weight.values)
+    return tokens <= GEMV_TOKENS or rows <= NARROW or weight.values.dtype == torch.float32
 
 
 def quantizes(tokens: int, weight: Weight) -> bool:
     """Whether so many tokens are quantised to FP8 first (W8A8)."""
-    return method(matrix(weight), tokens, False) == "w8a8"
+    return weight.scaling is not None and not takes_gemv(tokens, weight)
 
 
 def normed(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    return rms_norm_quant(x, norm.weight, eps=norm.eps, keep_normed=True, backend="triton").normed
+    return x if norm is None else rms_norm(x, norm.weight, eps=norm.eps, backend="triton")
 
 
 def fusable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
@@ -37,6 +34,16 @@ def fusable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
     if norm is None or (x.dtype == norm.weight.dtype and x.dtype != torch.float16):
         return x, norm
     return normed(x, norm), None
+
+
+def quantized(x: Tensor, weight: Weight, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """FP8 codes and scales: by groups for a weight with block scales, else by token."""
+    options = {"quant": "fp8_per_token", "fp8_dtype": weight.values.dtype, "backend": "triton"}
+    if weight.scaling == "block":
+        options |= {"quant": "fp8_per_group", "scale_layout": "column"}
+    if norm is None:
+        return quantize(x, **options)[:2]
+    return rms_norm_quant(x, norm.weight, eps=norm.eps, **options)[:2]
 
 
 def linear(
@@ -50,18 +57,9 @@ def linear(
     out_dtype: torch.dtype,
     constant: bool,
 ) -> Tensor:
-    how, scales = method(matrix(weight), len(x), gated), None
-    if how == "gemv":
-        x, norm = fusable(x, norm)
+    if takes_gemv(len(x), weight):
+        apart = len(x) > GEMV_TOKENS // 2 and len(weight.values) > _WIDE
+        x, norm = (normed(x, norm), None) if apart else fusable(x, norm)
         return gemv(x, weight, norm, gated, scale, residual, out_dtype, constant)
-    if how == "w8a8":
-        format = {"quant": "fp8_per_token", "fp8_dtype": weight.values.dtype, "backend": "triton"}
-        if weight.scaling == "block":
-            format |= {"quant": "fp8_per_group", "scale_layout": "column"}
-        if norm:
-            x, scales = rms_norm_quant(x, norm.weight, eps=norm.eps, **format)[:2]
-        else:
-            x, scales = silu_mul_quant(x, gated=False, **format)[:2]
-    else:
-        x = normed(x, norm)
+    x, scales = quantized(x, weight, norm) if weight.scaling else (normed(x, norm), None)
     return gemm(x, scales, weight, gated=gated, out_dtype=out_dtype, scale=scale, residual=residual)
