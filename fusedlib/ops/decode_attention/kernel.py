@@ -26,6 +26,7 @@ class Split(NamedTuple):
     release: Release
     finish_warps: int
     tile_parts: int
+    least_keys: int
 
 
 def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
@@ -36,12 +37,12 @@ def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
     """
     gpu = target(device)
     if pairs <= 8:
-        s = Split(min(2 * gpu.processors // pairs, 64), 128, 3, 4, "itself", 1, 16)
+        s = Split(min(2 * gpu.processors // pairs, 64), 128, 3, 4, "itself", 1, 16, 80)
     elif pairs <= gpu.processors:
         parts = min(6 * gpu.processors // pairs, 32)
-        s = Split(parts, 32, 3, 2, "after the wait", 1 if parts <= 16 else 2, bucket(parts))
+        s = Split(parts, 32, 3, 2, "after the wait", 1 if parts <= 16 else 2, bucket(parts), 32)
     else:
-        s = Split(1, 64, 5, 4, "after the wait", 1, 1)
+        s = Split(1, 64, 5, 4, "after the wait", 1, 1, 64)
     smaller = max(row_bytes // 256, 1) * (1 if gpu.shared_bytes > 2**17 else 2)
     return s._replace(tile_keys=max(s.tile_keys // smaller, 16), stages=s.stages if gpu.ptx else 1)
 
@@ -74,7 +75,7 @@ def plan(
         "constant": constant,
         "sequences": max(sequences, 32),
         "parts": s.parts,
-        "least_keys": min(s.tile_keys, 64),
+        "least_keys": s.least_keys,
         "balanced": 1 < sequences <= _MOST_BALANCED,
     }
     cached = CachedPlan(

@@ -175,7 +175,7 @@ def down_kernel(
 
 
 def gate_up_tiling(weight: Matrix, size: int, jobs: int) -> Tiling:
-    return tiling(weight, size, 32, jobs, "after the wait")
+    return tiling(weight, size, 32, jobs, "after the wait")._replace(held=2)
 
 
 def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
