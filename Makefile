@@ -38,7 +38,7 @@ notebooks: setup
 	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(PYTHON) -m fusedlib.report.refresh
 
 figure: setup
-	$(PYTHON) -m fusedlib.report.picture docs/speed.png
+	$(PYTHON) tools/picture.py docs/speed.png
 
 setup: $(VENV)/.ready
 

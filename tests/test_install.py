@@ -48,6 +48,10 @@ def test_the_wheel_holds_every_file_that_is_read_at_run_time(site, folder):
     assert [f for f in wanted if not (site / "fusedlib" / folder.name / f).is_file()] == []
 
 
+def test_the_wheel_holds_no_maintainers_script(site):
+    assert [*site.rglob("refresh.py"), *site.rglob("picture.py")] == []
+
+
 @pytest.mark.parametrize(
     ("words", "status", "expected"),
     [

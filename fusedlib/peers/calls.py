@@ -249,16 +249,15 @@ def adapter(call: Callable[..., Any], prepare: Callable[[Any], Launch[Any]]) -> 
     return lambda *args, **options: prepare(call(*args, **options))
 
 
+def mla_call(
+    q: Tensor, kv: Tensor, q_weight: Tensor, kv_weight: Tensor, *, kv_eps: float, **options: Any
+) -> tuple[Norm, Latent]:
+    q_norm = Norm.of(q, q_weight, **{"quant": "fp8_per_group", **options})
+    return q_norm, Latent(kv, kv_weight, kv_eps)
+
+
 def mla_adapter(prepare: Callable[[Norm, Latent], Launch[tuple[Quantized, Tensor]]]) -> Adapter:
-    """Give `prepare` mla_norm_quant's signature."""
-
-    def adapt(
-        q: Tensor, kv: Tensor, q_weight: Tensor, kv_weight: Tensor, *, kv_eps: float, **options: Any
-    ) -> Launch[tuple[Quantized, Tensor]]:
-        q_norm = Norm.of(q, q_weight, **{"quant": "fp8_per_group", **options})
-        return prepare(q_norm, Latent(kv, kv_weight, kv_eps))
-
-    return adapt
+    return adapter(mla_call, lambda call: prepare(*call))
 
 
 def mla_in_turn(

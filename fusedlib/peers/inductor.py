@@ -14,7 +14,7 @@ from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant
 from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant
 from fusedlib.ops.silu_mul_quant.reference import silu_mul_quant
 from fusedlib.peers import Adapter
-from fusedlib.peers.calls import RopeCache
+from fusedlib.peers.calls import NormRope, RopeCache
 from fusedlib.peers.loading import loader, need
 
 OPTIONS = {
@@ -48,54 +48,34 @@ def rope(
     return turned(q), None if k is None else turned(k)
 
 
-def qk_norm_rope(
-    positions: Tensor,
-    qkv: Tensor,
-    table: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
-    *,
-    num_q_heads: int,
-    num_kv_heads: int,
-    eps: float,
-    style: str = "neox",
-) -> Tensor:
+def qk_norm_rope(*args: Any, **options: Any) -> Tensor:
     """All heads at once, so that no concatenation splits the kernel."""
-    heads = qkv.unflatten(1, (-1, len(q_weight)))
-    index = torch.arange(heads.shape[1], device=qkv.device)[:, None]
-    weight = torch.where(index < num_q_heads, q_weight, k_weight)
-    turned = norm_rope(positions, heads, table=table, weight=weight, eps=eps, style=style)
-    return torch.where(index < num_q_heads + num_kv_heads, turned, heads).flatten(1)
+    call = NormRope(*args, **options)
+    heads = call.qkv.unflatten(1, (-1, call.head_dim))
+    index = torch.arange(heads.shape[1], device=heads.device)[:, None]
+    weight = torch.where(index < call.num_q_heads, call.q_weight, call.k_weight)
+    turned = norm_rope(
+        call.positions, heads, table=call.table, weight=weight, eps=call.eps, style=call.style
+    )
+    return torch.where(index < call.num_q_heads + call.num_kv_heads, turned, heads).flatten(1)
 
 
-def rope_cache(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slots: Tensor,
-    *,
-    style: str = "neox",
-    q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None,
-    eps: float = 0.0,
-) -> tuple[Tensor, ...]:
+def rope_cache(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     """New q and k, and caches of their dtype, with a slot for every token."""
+    call = RopeCache(*args, **options)
+    positions, table, slots, style = call.positions, call.table, call.slots, call.style
 
     def turned(x: Tensor, weight: Tensor | None) -> Tensor:
-        if weight is None:
+        if weight is None or call.eps is None:
             return rope(positions, x, None, table, style=style)[0]
         rows = weight.expand(x.shape[1], -1)
-        return norm_rope(positions, x, table=table, weight=rows, eps=eps, style=style)
+        return norm_rope(positions, x, table=table, weight=rows, eps=call.eps, style=style)
 
-    q, k = turned(q, q_weight), turned(k, k_weight)
-    size = key_cache.shape[1]
-    places = (slots // size, slots % size) if key_cache.dim() == 4 else (slots,)
-    key_cache[places], value_cache[places] = k, v
-    return q, k, key_cache, value_cache
+    q, k = turned(call.q, call.q_weight), turned(call.k, call.k_weight)
+    size = call.key_cache.shape[1]
+    places = (slots // size, slots % size) if call.key_cache.dim() == 4 else (slots,)
+    call.key_cache[places], call.value_cache[places] = k, call.v
+    return q, k, call.key_cache, call.value_cache
 
 
 def norm_rope(

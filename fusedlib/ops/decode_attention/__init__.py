@@ -9,7 +9,6 @@ from fusedlib.arguments import (
     FLOATS,
     INDICES,
     as_writable_tokens,
-    check_choice,
     check_positive,
     check_rows,
     check_scalar_tensor,
@@ -21,6 +20,7 @@ from fusedlib.errors import InputError
 from fusedlib.ops.declare import op
 from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
+from fusedlib.ops.rope import check_table
 from fusedlib.reference.formats import FP8
 
 HEAD_DIMS = range(16, 257, 2)
@@ -74,10 +74,9 @@ def decode_attention(
             check_rows(name, new, (q.dtype,), q.device, (rows, *cache.shape[2:]))
         as_writable_tokens("key_cache", key_cache, 3)
         as_writable_tokens("value_cache", value_cache, 3)
-    check_choice("style", style, ("neox", "gptj"))
     if _together(positions=positions, table=table):
         _check_vector("positions", positions, INDICES, q)
-        _check_table(table, q)
+        check_table(table, style, head_dim, q.device)
     if k is None and k_weight is not None:
         raise InputError("k_weight applies to this step's k only, and k is None")
     if q_weight is not None if k is None else _together(q_weight=q_weight, k_weight=k_weight):
@@ -134,15 +133,6 @@ def _check_vector(name: str, value: Any, dtypes: tuple[torch.dtype, ...], q: Ten
     check_tensor(name, value, dtypes, q.device, q.shape[:1])
     if q.shape[0]:
         check_rows(name, value, dtypes)
-
-
-def _check_table(table: Any, q: Tensor) -> None:
-    check_rows("table", table, FLOATS, q.device)
-    if table.dim() != 2 or not len(table) or table.shape[1] % 2 or table.shape[1] > q.shape[2]:
-        raise InputError(
-            "table must be [positions, rotary_dim], with an even rotary_dim of at most "
-            f"{q.shape[2]}; got {list(table.shape)}"
-        )
 
 
 def _together(**pair: Tensor | None) -> bool:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import Plan, Release, bucket, launch, schedule
+from fusedlib.kernels.launch import Plan, Release, bucket, launch, row_stride, schedule
 from fusedlib.kernels.select_blocks import TAKEN, WORST, take_best, to_key, top_two
 from fusedlib.kernels.target import at_least, block, fast_exp, fast_inverse, larger, prefetch, wait
 
@@ -233,13 +233,7 @@ def grouped_topk(
         grouped_topk_kernel,
         -(-tokens // p.rows),
         (logits, bias, padding, weights, ids),
-        (
-            logits.stride(0),
-            0 if padding is None else padding.stride(0),
-            tokens,
-            scale,
-            shared_weight,
-        ),
+        (logits.stride(0), row_stride(padding), tokens, scale, shared_weight),
         p,
     )
     return weights, ids

@@ -113,18 +113,12 @@ def mla_norm_quant(
     kv_out = torch.empty_like(kv, memory_format=torch.contiguous_format)
     p = plan(q.device, bucket(tokens), width, kv.shape[1], format)
     scales = out.scales if scale is None else None
+    scale_strides = out.scales.stride() if p.group else (0, 0)
     launch(
         mla_norm_quant_kernel,
         tokens * p.programs + padding_programs(tokens, format),
         (q, kv, q_weight, kv_weight, scale, out.values, scales, out.normed, kv_out),
-        (
-            q.stride(0),
-            kv.stride(0),
-            *(out.scales.stride() if p.group else (0, 0)),
-            tokens,
-            eps,
-            kv_eps,
-        ),
+        (q.stride(0), kv.stride(0), *scale_strides, tokens, eps, kv_eps),
         p,
     )
     return out, kv_out

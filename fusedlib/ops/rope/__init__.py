@@ -1,5 +1,8 @@
 """Rotary position embedding."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from fusedlib.arguments import (
@@ -106,13 +109,7 @@ def check_angles(
 ) -> tuple[Tensor, Tensor | None]:
     """Check what picks the angles for x, and return positions and offsets as vectors."""
     device, leading = x.device, x.shape[:-trailing]
-    check_choice("style", style, ("neox", "gptj"))
-    check_rows("table", table, FLOATS, device)
-    if table.dim() != 2 or table.shape[1] % 2 or table.shape[1] > head_dim or not table.shape[0]:
-        raise InputError(
-            f"table must be [rows, rotary_dim] with an even rotary_dim of at most the head size "
-            f"{head_dim}; got {list(table.shape)}"
-        )
+    check_table(table, style, head_dim, device)
     check_tensor("positions", positions, INDICES, device, leading)
     if offsets is not None:
         check_tensor("offsets", offsets, INDICES, device, leading)
@@ -122,3 +119,13 @@ def check_angles(
             name = "positions" if offsets is None else "positions + offsets"
             raise InputError(f"{name} holds {outside[0]}, outside the table's {len(table)} rows")
     return as_tokens(positions, 0), None if offsets is None else as_tokens(offsets, 0)
+
+
+def check_table(table: Any, style: str, head_dim: int, device: torch.device) -> None:
+    check_choice("style", style, ("neox", "gptj"))
+    check_rows("table", table, FLOATS, device)
+    if table.dim() != 2 or table.shape[1] % 2 or table.shape[1] > head_dim or not table.shape[0]:
+        raise InputError(
+            f"table must be [rows, rotary_dim] with an even rotary_dim of at most the head size "
+            f"{head_dim}; got {list(table.shape)}"
+        )

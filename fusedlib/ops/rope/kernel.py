@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import aligned, bucket, launch
+from fusedlib.kernels.launch import aligned, bucket, launch, row_stride
 from fusedlib.kernels.rotary_blocks import (
     load_angles,
     load_pairs,
@@ -88,19 +88,12 @@ def rope(
     counts = (q_heads, 0 if k is None else k.shape[1], 0)
     channels = rotary_dim if in_place else head_dim
     p = plan(q.device, bucket(tokens), counts, channels, rotary_dim, style, aligned(q, k))
+    strides = (*q.stride()[:2], *((0, 0) if k is None else k.stride()[:2]))
     launch(
         rope_kernel,
         -(-tokens * p.heads // p.rows),
         (q, k, q_out, k_out, positions, offsets, table),
-        (
-            *q.stride()[:2],
-            *((0, 0) if k is None else k.stride()[:2]),
-            positions.stride(0),
-            0 if offsets is None else offsets.stride(0),
-            table.stride(0),
-            tokens,
-            table_rows,
-        ),
+        (*strides, *map(row_stride, (positions, offsets, table)), tokens, table_rows),
         p,
     )
     return (q, k) if q_out is None else (q_out, k_out)

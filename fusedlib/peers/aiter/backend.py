@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedlib.errors import Unavailable
 from fusedlib.peers.aiter import norm, rotary, routing
 from fusedlib.peers.aiter.library import need_reachable
-from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing
+from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing, mla_call
 from fusedlib.reference.formats import Quantized, empty_quantized
 from fusedlib.reference.quant import quantize, split_groups
 
@@ -24,35 +24,18 @@ def rms_norm_quant(x: Tensor, weight: Tensor, **options: Any) -> Quantized:
     return _norm_quant(replace(call, x=summed, residual=None))[0]._replace(residual=summed)
 
 
-def mla_norm_quant(
-    q: Tensor,
-    kv: Tensor,
-    q_weight: Tensor,
-    kv_weight: Tensor,
-    *,
-    kv_eps: float,
-    quant: str = "fp8_per_group",
-    **options: Any,
-) -> tuple[Quantized, Tensor]:
-    return _norm_quant(Norm.of(q, q_weight, quant=quant, **options), Latent(kv, kv_weight, kv_eps))
+def mla_norm_quant(*args: Tensor, **options: Any) -> tuple[Quantized, Tensor]:
+    return _norm_quant(*mla_call(*args, **options))
 
 
-def rope_(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    table: Tensor,
-    *,
-    style: str = "neox",
-    offsets: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    need_reachable(q)
-    if len(q):
-        rows, angles = _own_rows(
-            positions if offsets is None else positions.long() + offsets, table
-        )
-        rotary.prepare_rope(Rope(rows, q, k, angles, style))()
-    return q, k
+def rope_(*args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    call = Rope(*args, **options)
+    need_reachable(call.q)
+    if len(call.q):
+        places = call.positions if call.offsets is None else call.positions.long() + call.offsets
+        rows, angles = _own_rows(places, call.table)
+        rotary.prepare_rope(replace(call, positions=rows, table=angles, offsets=None))()
+    return call.q, call.k
 
 
 def rope(

@@ -1,6 +1,6 @@
 """Draw the README's figure from the recorded runs. It needs playwright, and Chromium on PATH.
 
-Usage: python -m fusedlib.report.picture docs/speed.png
+Usage: python tools/picture.py docs/speed.png
 """
 
 import shutil
