@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fusedlib.kernels.launch import Plan, Release, bucket, schedule
 from fusedlib.kernels.matrix_blocks import add_pairs, dot, keep_order, multiply, silu_mul, widen_fp8
-from fusedlib.kernels.target import block, narrow, prefetch, target
+from fusedlib.kernels.target import INTERPRETED, block, narrow, prefetch, target
 from fusedlib.reference.weights import Weight
 
 SCALE_BLOCK = tl.constexpr(128)
@@ -104,7 +104,7 @@ def tiling(
         across = max(across, bucket(triton.cdiv(tiles, 10)))
     across = min(across, bucket(tiles), 8)
     loads = 12 if groups * across < gpu.processors * 10 and slices == 1 else 8
-    held = max(loads // (height // 8 * runs), 1) if gpu.ptx else 1
+    held = max(loads // (height // 8 * runs), 1)
     return Tiling(tokens, height, slices, across, 2 if across == 1 else 1, runs, held, release)
 
 
@@ -112,6 +112,9 @@ def gemv_fields(
     weight: Matrix, gated: bool, constant: bool, t: Tiling, apart: bool = False
 ) -> dict[str, Any]:
     device, dtype, rows, depth, scaling = weight
+    least_width = 8
+    if not (target(device).ptx or INTERPRETED):  # AMD's matrix units take 16 columns, from LDS
+        t, least_width = t._replace(height=16, runs=1, held=1), 16
     span = 16 if dtype.itemsize == 1 else 8
     tile_depth = 4 * span * t.runs
     stride = tile_depth * t.slices * (1 if apart else t.across)
@@ -124,7 +127,7 @@ def gemv_fields(
         "fnuz": dtype == torch.float8_e4m3fnuz,
         "constant": constant,
         "height": t.height,
-        "width": max(t.tokens * t.slices, 8),
+        "width": max(t.tokens * t.slices, least_width),
         "slices": t.slices,
         "across": t.across,
         "down": t.down,
