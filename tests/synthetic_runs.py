@@ -63,9 +63,10 @@ def serving(gain, about=None):
 
 def logits(multiple, about=None):
     on, control = (
-        Divergence(noisy(kl), noisy(9 * kl), [0.99] * 8) for kl in (multiple / 1e3, 1e-3)
+        Divergence(noisy(kl, 16), noisy(9 * kl, 16), [0.99] * 16) for kl in (multiple / 1e3, 1e-3)
     )
-    return Logits(about or subject(model="Small", pretrained=True), 64, on, control, "rounding")
+    about = about or subject(model="Small", pretrained=True)
+    return Logits(about, 2000, on, control, "rounding", context=2048)
 
 
 def scores(about, text="#### 3"):

@@ -10,13 +10,16 @@ from fusedlib.evidence import statistics
 from fusedlib.evidence.model_records import Answer, Logits, Scores
 from fusedlib.evidence.statistics import Estimate
 from fusedlib.evidence.verdict import (
+    SUSPICIOUS,
     Change,
     Finding,
     Metric,
     Verdict,
     Word,
+    broken_off,
     decide,
     findings,
+    gravest,
     not_comparable,
 )
 
@@ -24,7 +27,13 @@ MARGIN = 0.01
 """One point of accuracy."""
 KL_MULTIPLE = 2
 """The most KL allowed, in controls. Independent errors add, so at 2 a fault equals the noise."""
+WORST_KL_MULTIPLE = 10
+"""The most KL allowed on any one token, in the control's worst."""
+LOGIT_PROMPTS, LOGIT_TOKENS, LOGIT_CONTEXT = 16, 1000, 1024
+"""The least that logits must cover to show equivalence: prompts, tokens and positions."""
 
+_LARGE_KL_MULTIPLE = 10
+_MOST_EXACT_PROBLEMS = 10**5
 _LOWEST_USEFUL_SCORE = 0.1
 _LOWEST_KL_RATIO = 0.1  # identical logits have a KL of 0, which has no logarithm
 _PAIR_THEM = "Run both arms on all the problems with --log_samples, so that answers can be paired."
@@ -62,8 +71,11 @@ class Score:
         return math.sqrt(self.accuracy * (1 - self.accuracy) / (self.problems - 1))
 
 
-def scores_verdict(off: Mapping[str, Score], on: Mapping[str, Score]) -> Verdict:
-    """Judge a task's scores, by filter. Answers are paired where both arms have them."""
+def scores_verdict(off: Mapping[str, Score], on: Mapping[str, Score], looks: int = 1) -> Verdict:
+    """Judge a task's scores, by filter. Answers are paired where both arms have them.
+
+    looks: how many tasks are read together.
+    """
     if not off and not on:
         raise InputError("off and on: there are no scores to judge")
     if not off or not on:
@@ -81,10 +93,10 @@ def scores_verdict(off: Mapping[str, Score], on: Mapping[str, Score]) -> Verdict
     changes = {name: Change(_difference(*pair), True, MARGIN) for name, pair in pairs.items()}
     metrics = {
         name: _score_metric(*pairs[name], changes[name].estimate, finding, p)
-        for name, (finding, p) in findings(changes, primary).items()
+        for name, (finding, p) in findings(changes, primary, looks).items()
     }
-    word = decide(metrics, primary)
-    reasons = [_describe(name, metrics[name], _flips(*pairs[name])) for name in pairs]
+    word, guards = decide(metrics, changes, primary)
+    reasons = [_describe(name, metrics[name], _flips(*pairs[name])) for name in pairs] + guards
     flips = _flips(*pairs[primary])
     settle = _PAIR_THEM if flips is None else _more_problems(sum(flips), off[primary])
     if flips is None:
@@ -92,7 +104,11 @@ def scores_verdict(off: Mapping[str, Score], on: Mapping[str, Score]) -> Verdict
     if word == "equivalent" and off[primary].accuracy < _LOWEST_USEFUL_SCORE:
         word, settle = "inconclusive", "Score a model that can do the task."
         reasons.append("The model scores too little for equal scores to show anything.")
-    return Verdict(word, reasons, metrics, settle if word == "inconclusive" else None, primary)
+    fall, name = min((change.estimate.value, name) for name, change in changes.items())
+    large = round(fall, 6) <= -SUSPICIOUS
+    alarm = f"The {name} score fell by {-100 * fall:.1f} points." if large else None
+    open_case = word == "inconclusive"
+    return Verdict(word, reasons, metrics, settle if open_case else None, primary, alarm=alarm)
 
 
 def logits_verdict(logits: Logits) -> Verdict:
@@ -119,9 +135,12 @@ def logits_verdict(logits: Logits) -> Verdict:
             f"{high:.2f}; no prompt counts as less than {_LOWEST_KL_RATIO}x); the limit is "
             f"{KL_MULTIPLE}x."
         )
-        # The second test keeps a few badly wrong prompts from hiding in a geometric mean.
-        within = ratio.inner and ratio.inner[1] < KL_MULTIPLE and moved < KL_MULTIPLE * harmless
+        within = ratio.inner and ratio.inner[1] < KL_MULTIPLE and not _beyond_limits(logits)
         word = "regression" if low > KL_MULTIPLE else "equivalent" if within else word
+    least = f"{LOGIT_PROMPTS} prompts, {LOGIT_TOKENS:,} tokens and positions to {LOGIT_CONTEXT:,}"
+    if word != "regression" and (lacking := _too_little(logits)):
+        word, settle = "inconclusive", f"Compare logits on at least {least}."
+        reasons.append(f"Too little to show equivalence: {lacking}.")
     found: dict[Word, Finding] = {"regression": "harm", "equivalent": "equivalent"}
     times, ends = (ratio.value, ratio.interval) if ratio else (None, None)
     metrics = {
@@ -138,21 +157,53 @@ def logits_verdict(logits: Logits) -> Verdict:
             f"No pretrained model was run for {', '.join(subject.fusions)}: seeded weights can "
             "expose a fault, but lack a trained model's outliers."
         )
-    return Verdict(word, reasons, metrics, settle if word == "inconclusive" else None, "mean_kl")
+    large = 0 < _LARGE_KL_MULTIPLE * harmless < moved
+    alarm = (
+        f"The logits moved {moved / harmless:,.0f} times as far as the control's."
+        if large
+        else None
+    )
+    open_case = word == "inconclusive"
+    return Verdict(word, reasons, metrics, settle if open_case else None, "mean_kl", alarm=alarm)
+
+
+def _beyond_limits(logits: Logits) -> bool:
+    """Whether the plain figures pass their limits: a few wrong tokens hide in a geometric mean."""
+    on, control = logits.on, logits.control
+    mean = fmean(on.mean_kl) > KL_MULTIPLE * fmean(control.mean_kl)
+    return mean or max(on.worst_kl) > WORST_KL_MULTIPLE * max(control.worst_kl)
+
+
+def _too_little(logits: Logits) -> str:
+    sizes = {
+        "prompts": (len(logits.on.mean_kl), LOGIT_PROMPTS),
+        "tokens": (logits.tokens, LOGIT_TOKENS),
+        "positions": (logits.context, LOGIT_CONTEXT),
+    }
+    return ", ".join(
+        f"{size:,} of {least:,} {name}" if size else f"the {name} were not recorded"
+        for name, (size, least) in sizes.items()
+        if size < least
+    )
 
 
 def accuracy_verdict(logits: Logits | None, scores: Scores | None) -> Verdict | None:
-    """Judge our own runs. Harm in either part decides; answers count only if the kernel ran."""
+    """Judge our own runs. One part shows equivalence only if the other does not point to harm."""
     parts = [logits_verdict(logits)] if logits else []
     if scores:
         parts.append(_answers_verdict(scores))
     if not parts:
         return None
-    order = ("regression", "trade-off", "equivalent", "gain", "inconclusive")
-    lead = min(parts, key=lambda part: (*order, part.verdict).index(part.verdict))
+    order: list[Word] = ["regression", "trade-off", "not comparable", "equivalent", "gain"]
+    lead = gravest(parts, order)
     reasons = [reason for part in parts for reason in part.reasons]
+    if logits and scores and lead.verdict in ("equivalent", "gain"):
+        fell = any((metric.difference or 0) < -MARGIN for metric in parts[1].metrics.values())
+        if fell or _beyond_limits(logits):
+            lead = replace(parts[fell], verdict="inconclusive")
     if len({part.verdict for part in parts}) > 1:
-        reasons.append(f"The verdict rests on the {'logits' if lead is parts[0] else 'answers'}.")
+        rests = "logits" if lead.primary == "mean_kl" else "answers"
+        reasons.append(f"The verdict rests on the {rests}.")
     metrics = {name: metric for part in parts for name, metric in part.metrics.items()}
     return replace(lead, reasons=reasons, metrics=metrics)
 
@@ -162,6 +213,8 @@ def _answers_verdict(scores: Scores) -> Verdict:
     subject = scores.subject
     reasons = [f"{subject.model} on {len(scores.on):,} GSM8K problems:", *verdict.reasons]
     reasons[:2] = [" ".join(reasons[:2])]
+    if subject.failure:
+        return broken_off(subject.failure, replace(verdict, reasons=reasons))
     if not subject.idle:
         return replace(verdict, reasons=reasons)
     reasons.append(
@@ -202,9 +255,13 @@ def _flips(off: Score, on: Score) -> tuple[int, int] | None:
 def _difference(off: Score, on: Score) -> Estimate:
     if (flips := _flips(off, on)) and off.problems:
         return statistics.mcnemar(*flips, off.problems)
+    change = Estimate(on.accuracy - off.accuracy)
     if off.error is not None and on.error is not None and (off.error or on.error):
-        return statistics.normal(on.accuracy - off.accuracy, math.hypot(off.error, on.error))
-    return Estimate(on.accuracy - off.accuracy)
+        change = statistics.normal(change.value, math.hypot(off.error, on.error))
+    if off.problems and off.problems == on.problems and off.problems <= _MOST_EXACT_PROBLEMS:
+        right = (round(score.accuracy * off.problems) for score in (off, on))
+        return replace(change, p=statistics.fisher(next(right), next(right), off.problems))
+    return change
 
 
 def _score_metric(

@@ -1,7 +1,9 @@
 """Whether serving runs can be compared at all: one workload, equal work, figures that add up."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from operator import mul, truediv
 from statistics import fmean
 
 from fusedlib.evidence.verdict import percent
@@ -24,6 +26,24 @@ _PRINTED = 0.005  # half the last digit of a printed block
 _NEGLIGIBLE = 0.001  # above what rounding does to a total that is recovered from rates
 _LARGEST = 1e15
 
+_Formula = Callable[..., float]
+_COUNTS = ("completed", "total_input_tokens", "total_output_tokens")
+_OUTPUT, _TOTAL, _REQUESTS = "output_throughput", "total_token_throughput", "request_throughput"
+_WORK: dict[str, list[tuple[tuple[str, ...], _Formula]]] = {
+    "completed requests": [(("completed",), float), ((_REQUESTS, "duration"), mul)],
+    "input tokens": [
+        (("total_input_tokens",), float),
+        ((_TOTAL, _OUTPUT, _REQUESTS), lambda total, output, served: (total - output) / served),
+    ],
+    "generated tokens": [
+        (("total_output_tokens",), float),
+        ((_OUTPUT, "duration"), mul),
+        ((_OUTPUT, _TOTAL), lambda out, total: out / (total - out) if total > out else 0),
+    ],
+    "generated tokens a request": [((_OUTPUT, _REQUESTS), truediv)],
+}
+"""Each measure of work, with the ways to recover it from a run's figures, the best first."""
+
 
 def figure(run: Result, key: str) -> float | None:
     """The run's value for `key`, if it is a number that a benchmark could have given."""
@@ -34,9 +54,20 @@ def figure(run: Result, key: str) -> float | None:
 
 
 def figures(runs: Sequence[Result], key: str) -> list[float]:
-    """Every run's value for `key`, or nothing if one of them lacks it."""
-    values = [value for run in runs if (value := figure(run, key)) is not None]
-    return values if len(values) == len(runs) else []
+    """The value for `key` of each run that has one."""
+    return [value for run in runs if (value := figure(run, key)) is not None]
+
+
+def resolution(runs: Sequence[Result], key: str) -> float:
+    """The size of the last digit of these figures: as a reader stated it, or the finest seen."""
+    steps = []
+    for run in runs:
+        if (value := figure(run, key)) is not None:
+            stated = run.get("resolution")
+            step = figure(stated, key) if isinstance(stated, Mapping) else None
+            seen = 1 if value.is_integer() else 10.0 ** int(Decimal(repr(value)).as_tuple()[2])
+            steps.append(seen if step is None else abs(step))
+    return min(steps, default=0.0)
 
 
 def workload_differences(runs: Sequence[Result]) -> Iterator[str]:
@@ -60,38 +91,44 @@ def _setting(value: object) -> float | str:
 def unequal_work(off: Sequence[Result], on: Sequence[Result], claimed: float) -> Iterator[str]:
     """Totals that differ by over 1%, or by over half the `claimed` relative change."""
     allowed = max(_NEGLIGIBLE, min(0.01, abs(claimed) / 2))
-    totals = {
-        "completed requests": (figures(off, "completed"), figures(on, "completed")),
-        "input tokens": (figures(off, "total_input_tokens"), figures(on, "total_input_tokens")),
-        "generated tokens": generated_tokens(off, on),
+    unequal = {
+        name: ratio
+        for name, (ratio, rounding) in work(off, on).items()
+        if abs(math.log(ratio)) > math.log1p(allowed) + rounding
     }
-    for name, (before, after) in totals.items():
-        if before and after and min(before) > 0:
-            ratio = fmean(after) / fmean(before)
-            if abs(ratio - 1) > allowed:
-                yield f"Unequal work: {name} differ by {percent(ratio)} from off to on."
+    for name, ratio in unequal.items():
+        if name != "generated tokens a request" or "generated tokens" not in unequal:
+            yield f"Unequal work: {name} differ by {percent(ratio)} from off to on."
 
 
-def generated_tokens(off: Sequence[Result], on: Sequence[Result]) -> tuple[list[float], ...]:
-    """Each run's generated tokens, in the best unit that all the runs allow."""
-    for recover in (_stated_tokens, _tokens_from_duration, _tokens_per_input_token):
-        arms = tuple([total for run in arm if (total := recover(run))] for arm in (off, on))
-        if sum(map(len, arms)) == len(off) + len(on):
-            return arms
-    return [], []
+def work(off: Sequence[Result], on: Sequence[Result]) -> dict[str, tuple[float, float]]:
+    """On over off for each measure of work that both arms give, and how far rounding moves it."""
+    keys = {key for recipes in _WORK.values() for names, _ in recipes for key in names}
+    halves = {key: resolution([*off, *on], key) / 2 * (key not in _COUNTS) for key in keys}
+    found = {}
+    for name, recipes in _WORK.items():
+        for names, formula in recipes:
+            before, after = (_amounts(arm, names, formula, halves) for arm in (off, on))
+            if before and after:
+                (old, new), rounding = (
+                    [fmean(amount[i] for amount in arm) for arm in (before, after)] for i in (0, 1)
+                )
+                found[name] = new / old, sum(rounding)
+                break
+    return found
 
 
-def _stated_tokens(run: Result) -> float | None:
-    return figure(run, "total_output_tokens")
-
-
-def _tokens_from_duration(run: Result) -> float | None:
-    return (figure(run, "output_throughput") or 0) * (figure(run, "duration") or 0)
-
-
-def _tokens_per_input_token(run: Result) -> float | None:
-    output, total = figure(run, "output_throughput"), figure(run, "total_token_throughput")
-    return output / (total - output) if output and total and total > output else None
+def _amounts(
+    runs: Sequence[Result], keys: Sequence[str], formula: _Formula, halves: Mapping[str, float]
+) -> list[tuple[float, float]]:
+    """Each run's amount of work, and the share of it that the rounding of its figures can be."""
+    amounts = []
+    for run in runs:
+        given = {key: figure(run, key) or 0 for key in keys}
+        if min(given.values()) > 0 and (amount := formula(*given.values())) > 0:
+            moved = (formula(*{**given, key: given[key] + halves[key]}.values()) for key in keys)
+            amounts.append((amount, sum(abs(other / amount - 1) for other in moved)))
+    return amounts
 
 
 def faults(runs: Sequence[Result], arm: str) -> Iterator[str]:

@@ -1,34 +1,59 @@
 """Reading users' files within a size limit, and writing ours whole or not at all."""
 
+import io
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fusedlib.errors import InputError
 
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 64 * 2**20
+"""Parsed, the worst JSON of this size takes under 2 GB."""
+
+
+def read_bytes(path: Path) -> bytes:
+    """The whole file, or an InputError that names it."""
+    try:
+        if path.stat().st_size <= MAX_BYTES:
+            with path.open("rb") as file:
+                if len(content := file.read(MAX_BYTES + 1)) <= MAX_BYTES:  # a pipe states no size
+                    return content
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
 
 
 def read_text(path: Path) -> str:
     """The file's UTF-8 text, without a byte-order mark and with Unix line ends."""
     try:
-        if path.stat().st_size <= MAX_BYTES:
-            with path.open(encoding="utf-8-sig") as file:
-                if len(text := file.read(MAX_BYTES + 1)) <= MAX_BYTES:  # a pipe states no size
-                    return text
-        raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def check_new(out: Path) -> None:
-    """Refuse now a run file that could not be saved once a long measurement has ended."""
-    if os.path.lexists(out):
-        raise InputError(f"out: {out} exists, and a run file is never overwritten")
-    folder = next(parent for parent in out.absolute().parents if os.path.lexists(parent))
-    if not (os.access(folder, os.W_OK | os.X_OK) and folder.is_dir()):
-        raise InputError(f"out: {out} cannot be written: {folder} is not a writable folder")
+@contextmanager
+def reserved(out: str | Path | None) -> Iterator[None]:
+    """Hold a new run file's name while it is measured, or refuse it before the work begins."""
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as held:
+        if out is not None:
+            path = Path(out).absolute()
+            folder = next(parent for parent in path.parents if os.path.lexists(parent))
+            if not (os.access(folder, os.W_OK | os.X_OK) and folder.is_dir()):
+                raise InputError(f"out: {out} cannot be written: {folder} is not a writable folder")
+            lock = path.with_name(f".{path.name}.lock")
+            try:
+                held.enter_context(FileLock(lock, blocking=False))
+            except Timeout:
+                raise InputError(f"out: another measurement is writing {out}") from None
+            except OSError as error:
+                raise InputError(f"out: {out} cannot be written: {error.strerror}") from None
+            held.callback(lock.unlink, missing_ok=True)
+            if os.path.lexists(path):
+                raise InputError(f"out: {out} exists, and a run file is never overwritten")
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

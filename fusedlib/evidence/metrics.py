@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -120,16 +120,15 @@ def _latencies(reply: Reply) -> dict[str, float]:
 
 
 def _peaks(served: Sequence[Reply]) -> dict[str, float]:
-    """The fullest whole second, counted from the first send."""
+    """The fullest whole second, counted from the first send, and the most requests at once."""
     start = min(reply.sent for reply in served)
     tokens: dict[int, float] = {}
-    requests: Counter[int] = Counter()
     for reply in served:
         for second, chunks in Counter(int(time - start) for time in reply.chunks).items():
             weight = reply.output_tokens / len(reply.chunks)
             tokens[second] = tokens.get(second, 0) + chunks * weight
-        requests.update(range(int(reply.sent - start), int(reply.chunks[-1] - start) + 1))
+    events = sorted(event for r in served for event in ((r.sent, 1), (r.chunks[-1], -1)))
     return {
         "max_output_tokens_per_s": max(tokens.values()),
-        "max_concurrent_requests": max(requests.values()),
+        "max_concurrent_requests": max(1, *accumulate(change for _, change in events)),
     }

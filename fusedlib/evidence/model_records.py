@@ -39,6 +39,8 @@ class Subject:
     """Real kernel launches in the on arm, by fusion. 0 means "kernel not exercised"."""
     notes: list[str] = field(default_factory=list)
     """Cuts to the model (fewer layers, one rank's shapes) and layers left unfused, with why."""
+    failure: str = ""
+    """The fault that ended the study early, if one did."""
 
     @property
     def idle(self) -> list[str]:
@@ -128,6 +130,8 @@ class Logits:
     control_change: str
     baseline: str = "the off arm"
     """What both are compared with, if it is something else."""
+    context: int = 0
+    """One more than the highest position that was compared; 0 if that was not recorded."""
 
     def __post_init__(self) -> None:
         if not len(self.on.mean_kl) == len(self.control.mean_kl) <= self.tokens:

@@ -9,14 +9,17 @@ from statistics import fmean, median
 from fusedlib.errors import InputError
 from fusedlib.evidence import comparability, statistics
 from fusedlib.evidence.comparability import Result, figure, figures
+from fusedlib.evidence.design import Design, allowance, design_of
 from fusedlib.evidence.model_records import Serving, Step, Subject
 from fusedlib.evidence.statistics import Estimate
 from fusedlib.evidence.verdict import (
+    LARGE,
     Change,
     Finding,
     Forecast,
     Metric,
     Verdict,
+    broken_off,
     decide,
     findings,
     percent,
@@ -26,11 +29,16 @@ PRIMARY_MARGIN = 0.01
 GUARD_MARGIN = 0.05
 
 _RATES = ("output_throughput", "total_token_throughput", "request_throughput", "request_goodput")
-_LATENCY = re.compile(r"(mean|median|p\d{1,2}(\.\d{1,3})?)_(ttft|tpot|itl|e2el)_ms|step_us")
+_DEVICE_TIMES = ("step_us", "time_us")
+_LATENCY = re.compile(r"(mean|median|p\d{1,2}(?:\.\d{1,3})?)_(ttft|tpot|itl|e2el|latency)_ms")
 _WORK = ("completed", "duration", "total_input_tokens", "total_output_tokens")
 _UNGUARDED = ("total_token_throughput", "request_throughput")  # at equal work, output's twins
-_HOW = "off and on back to back in alternating order, with --ignore-eos and no prefix cache"
-_START_OVER = f"Run 6 pairs on one workload and seed, {_HOW}."
+_HOW = "off and on in alternating order, with a launch for each run"
+_START_OVER = f"Run 6 pairs on one workload and seed, {_HOW}, --ignore-eos and no prefix cache."
+_CONTROL_MULTIPLE = 6
+"""A steady gap between identical arms is one sample of such gaps: 5% of others are 6 times it."""
+_ONE_LAUNCH = "one launch served every round"
+"""How a subject's notes begin in run files whose runs do not name their launch."""
 
 
 def speed_verdict(
@@ -41,87 +49,119 @@ def speed_verdict(
     paired: bool = False,
     primary: str | None = None,
     prefix_cache: bool | None = None,
+    rotated: bool = False,
+    looks: int = 1,
 ) -> Verdict:
-    """Judge serving runs. The run is the unit: one run per arm gives no interval, and no gain.
+    """Judge serving runs. One run per arm gives no interval, and no gain.
 
-    `paired` says that entry i of each arm comes from the same round. `off_again` is the control.
-    `prefix_cache` is whether a run could reuse an earlier one's prompts; None if unknown.
+    paired: entry i of each arm comes from the same round, and rounds are independent repeats.
+        The runs' own "date" and "launch" overrule it.
+    off_again: the control. rotated: the arms took turns to go first.
+    prefix_cache: whether a run could reuse an earlier one's prompts; None if unknown.
+    looks: how many comparisons are read together, such as the concurrencies of a sweep.
     """
     if not off and not on:
         raise InputError("off and on: there are no serving runs to judge")
     faults = [*comparability.faults(off, "off"), *comparability.faults(on, "on")]
-    faults += comparability.workload_differences([*off, *on, *off_again])
+    differences = list(comparability.workload_differences([*off, *on, *off_again]))
+    faults += differences
     if not off or not on:
         return _one_arm(off, on, faults)
     if paired and (len(on) != len(off) or len(off_again) not in (0, len(off))):
         raise InputError(f"paired: the arms have {len(off)} and {len(on)} runs, not equal counts")
 
-    ratios = {key: r for key in _judged(off) if (r := _ratio(off, on, key, paired)) is not None}
+    design = design_of(off, on, off_again, paired=paired, rotated=rotated)
+    ratios = {key: ratio for key in _judged([*off, *on]) if (ratio := design.ratio(key))}
     if primary is not None and primary not in ratios:
         raise InputError(f"primary: {primary!r} is not among {', '.join(ratios) or 'no metrics'}")
     if not ratios:
         reasons = [*faults, "The arms have no throughput or latency in common."]
         return Verdict("not comparable", reasons, {}, _START_OVER)
     primary = primary or _choose_primary(off, list(ratios))
-    metrics = _metrics(off, on, ratios, primary)
-    control = _ratio(off, off_again, primary, paired) if off_again else None
+    changes = {
+        key: Change(
+            ratio.map(lambda value: value - 1),
+            higher_is_better=key in _RATES,
+            margin=PRIMARY_MARGIN if key == primary else GUARD_MARGIN,
+        )
+        for key, ratio in ratios.items()
+        if key == primary or key not in _UNGUARDED or _RATES[0] not in ratios
+    }
+    # The comparisons of one launch share its luck, which is nearly all of their error.
+    found = findings(changes, primary, 1 if design.unrepeated else looks)
+    metrics = _metrics(off, on, ratios, found, primary)
     reasons = [*_describe(metrics, primary), *_unstreamed([*off, *on])]
+    alarm = None if differences else _alarm(metrics, changes)
 
     faults += comparability.unequal_work(off, on, ratios.get(_RATES[0], ratios[primary]).value - 1)
     if faults:
-        return Verdict("not comparable", faults + reasons, metrics, _START_OVER, primary)
+        reasons = faults + reasons
+        return Verdict("not comparable", reasons, metrics, _START_OVER, primary, alarm=alarm)
 
     floor = None
-    if control and control.interval:
+    again = Design([[run] for run in off], [[run] for run in off_again], paired)
+    if (control := again.ratio(primary)) and control.interval:
         floor = max(abs(end - 1) for end in control.interval)
         reasons.append(f"Off against off: {_change(control.value, control.interval)}.")
-        if _explains(control, ratios[primary]):
-            reasons.append("Two identical arms differ by as much, so the change is not credited.")
-            metrics[primary] = replace(metrics[primary], finding=_uncredited(ratios[primary]))
-    word = decide(metrics, primary)
+        pooled = len(design.off[0]) > 1  # the control is then in the baseline, and in its scatter
+        if not pooled and _explains(control, ratios[primary]):
+            reasons.append("Two identical arms can differ by as much, so it is not credited.")
+            narrower = PRIMARY_MARGIN - abs(control.value - 1)
+            changes[primary] = replace(changes[primary], margin=narrower)
+            finding: Finding = "equivalent" if changes[primary].inside else "unresolved"
+            metrics[primary] = replace(metrics[primary], finding=finding)
+    word, guards = decide(metrics, changes, primary)
     if prefix_cache and word in ("gain", "trade-off", "regression"):
         word = "inconclusive"
-    reasons += _caveats(off, on, primary, prefix_cache)
-    settle = _settle(ratios[primary], min(len(off), len(on))) if word == "inconclusive" else None
-    return Verdict(word, reasons, metrics, settle, primary, floor)
+    reasons += [*guards, *_grounds(off, on, design, primary, prefix_cache)]
+    settle = _settle(ratios[primary], design) if word == "inconclusive" else None
+    return Verdict(word, reasons, metrics, settle, primary, floor, alarm=alarm)
 
 
-def serving_verdict(serving: Serving, steps: Sequence[Step] = ()) -> Verdict:
+def serving_verdict(serving: Serving, steps: Sequence[Step] = (), looks: int = 1) -> Verdict:
     """Judge our own interleaved rounds. A step of the same model adds Amdahl's forecast.
 
     A workload can gain in prefill while some batch decodes slower, so steps also guard a gain.
     """
-    off, on, again = (
-        [{**serving.settings, **run} for run in serving.runs.get(arm, [])]
-        for arm in ("off", "on", "off_again")
-    )
-    verdict = speed_verdict(off, on, off_again=again, paired=True, prefix_cache=False)
+    once = any(note.startswith(_ONE_LAUNCH) for note in serving.subject.notes)
+    settings = {**serving.settings, **({"launch": 1} if once else {})}
+    arms = {arm: [{**settings, **run} for run in runs] for arm, runs in serving.runs.items()}
+    verdict = _rounds_verdict(arms, looks)
     alike = [step for step in steps if step.subject.model == serving.subject.model]
     slower = [
         f"A step at batch {step.batch} is a regression. {found.reasons[0]}"
         for step in alike
-        if (found := step_verdict(step)).verdict == "regression"
+        if (found := step_verdict(step, len(alike))).verdict == "regression"
     ]
     if verdict.verdict == "gain" and slower:
         verdict = replace(verdict, verdict="trade-off", reasons=[*verdict.reasons, *slower])
+    off = arms["off"]
     limits = [n for key in ("slots", "max_concurrency", "completed") for n in figures(off, key)]
     batch = min(limits, default=1)
     nearest = min(alike, key=lambda step: abs(step.batch - batch), default=None)
     return _about(serving.subject, _with_forecast(verdict, nearest))
 
 
-def step_verdict(step: Step) -> Verdict:
+def step_verdict(step: Step, looks: int = 1) -> Verdict:
     """Judge interleaved replays of one decode step."""
-    off, on, again = (
-        [{"step_us": us, "round": index} for index, us in enumerate(step.us.get(arm, []))]
-        for arm in ("off", "on", "off_again")
-    )
-    verdict = speed_verdict(off, on, off_again=again, paired=True, prefix_cache=False)
-    return _about(step.subject, _with_forecast(verdict, step))
+    arms = {
+        arm: [{"step_us": us, "round": index} for index, us in enumerate(samples)]
+        for arm, samples in step.us.items()
+    }
+    return _about(step.subject, _with_forecast(_rounds_verdict(arms, looks), step))
+
+
+def _rounds_verdict(arms: Mapping[str, Sequence[Result]], looks: int) -> Verdict:
+    return speed_verdict(
+        arms["off"], arms["on"], off_again=arms.get("off_again", ()), paired=True,
+        prefix_cache=False, rotated=True, looks=looks,
+    )  # fmt: skip
 
 
 def _judged(runs: Sequence[Result]) -> list[str]:
-    return [*_RATES, *(key for key in runs[0] if _LATENCY.fullmatch(key))]
+    keys = dict.fromkeys(key for run in runs for key in run)
+    times = [key for key in keys if key in _DEVICE_TIMES or _LATENCY.fullmatch(key)]
+    return [*(key for key in _RATES if key in keys), *times]
 
 
 def _one_arm(off: Sequence[Result], on: Sequence[Result], faults: list[str]) -> Verdict:
@@ -130,20 +170,6 @@ def _one_arm(off: Sequence[Result], on: Sequence[Result], faults: list[str]) -> 
     metrics = {key: Metric(v, None) if off else Metric(None, v) for key, v in means.items()}
     reasons = ["Only one arm was run.", *faults, *_unstreamed(runs)]
     return Verdict("no baseline", reasons, metrics, _START_OVER)
-
-
-def _ratio(off: Sequence[Result], on: Sequence[Result], key: str, paired: bool) -> Estimate | None:
-    before, after = figures(off, key), figures(on, key)
-    if not before or not after or min(before + after) < 0:
-        return None
-    if min(before + after) > 0:
-        return (statistics.paired_ratio if paired else statistics.unpaired_ratio)(after, before)
-    if key != "request_goodput" or not any(before):
-        return None
-    # Goodput can fall to 0, which has no logarithm and is the worst harm of all.
-    gaps = [a - b for a, b in zip(after, before, strict=False)]
-    change = statistics.mean(gaps) if paired else statistics.welch(after, before)
-    return change.map(lambda gap: max(0.0, 1 + gap / fmean(before)))
 
 
 def _choose_primary(off: Sequence[Result], known: list[str]) -> str:
@@ -156,18 +182,12 @@ def _choose_primary(off: Sequence[Result], known: list[str]) -> str:
 
 
 def _metrics(
-    off: Sequence[Result], on: Sequence[Result], ratios: Mapping[str, Estimate], primary: str
+    off: Sequence[Result],
+    on: Sequence[Result],
+    ratios: Mapping[str, Estimate],
+    found: Mapping[str, tuple[Finding, float | None]],
+    primary: str,
 ) -> dict[str, Metric]:
-    changes = {
-        key: Change(
-            ratio.map(lambda value: value - 1),
-            higher_is_better=key in _RATES,
-            margin=PRIMARY_MARGIN if key == primary else GUARD_MARGIN,
-        )
-        for key, ratio in ratios.items()
-        if key == primary or key not in _UNGUARDED
-    }
-    found = findings(changes, primary)
     metrics = {}
     for key in (primary, *ratios, *_WORK):
         if (before := figures(off, key)) and (after := figures(on, key)):
@@ -198,6 +218,30 @@ def _describe(metrics: Mapping[str, Metric], primary: str) -> Iterator[str]:
             yield f"{title}: {', '.join(named)}."
 
 
+def _alarm(metrics: Mapping[str, Metric], changes: Mapping[str, Change]) -> str | None:
+    """The primary metric's large harm, and the largest among the guards."""
+    sizes = {
+        key: abs(changes[key].estimate.value)
+        for key, metric in metrics.items()
+        if metric.finding in ("harm", "possible regression")
+    }
+    large = [key for key in sizes if round(sizes[key], 3) >= LARGE]
+    primary = next(iter(metrics))
+    worst = sorted((key for key in large if key != primary), key=sizes.__getitem__)[-1:]
+    text = ", and ".join(
+        f"{_in_words(key)} {'fell' if key in _RATES else 'rose'} by {sizes[key]:.0%}"
+        for key in [primary] * (primary in large) + worst
+    )
+    return f"{text[0].upper()}{text[1:]}." if text else None
+
+
+def _in_words(key: str) -> str:
+    if match := _LATENCY.fullmatch(key):
+        statistic, name = match[1].replace("p", "P"), match[2]
+        return f"{statistic} {name if name == 'latency' else name.upper()}"
+    return "the time" if key in _DEVICE_TIMES else key.replace("_", " ")
+
+
 def _unstreamed(runs: Sequence[Result]) -> Iterator[str]:
     if any(figure(run, key) == 0 for run in runs for key in ("median_itl_ms", "median_tpot_ms")):
         yield "Time between tokens is 0: the replies were not streamed, so latencies are unusable."
@@ -207,32 +251,43 @@ def _explains(control: Estimate, ratio: Estimate) -> bool:
     """Whether the harness tells identical arms apart, by as much as it tells off from on."""
     if control.interval is None or control.interval[0] <= 1 <= control.interval[1]:
         return False
-    return abs(ratio.value - 1) <= max(abs(end - 1) for end in control.interval)
+    return abs(ratio.value - 1) <= _CONTROL_MULTIPLE * abs(control.value - 1)
 
 
-def _uncredited(ratio: Estimate) -> Finding:
-    inside = ratio.inner and max(abs(end - 1) for end in ratio.inner) < PRIMARY_MARGIN
-    return "equivalent" if inside else "unresolved"
-
-
-def _caveats(
-    off: Sequence[Result], on: Sequence[Result], primary: str, prefix_cache: bool | None
+def _grounds(
+    off: Sequence[Result],
+    on: Sequence[Result],
+    design: Design,
+    primary: str,
+    prefix_cache: bool | None,
 ) -> Iterator[str]:
+    """What the runs leave unknown."""
     if len(off) == len(on) == 1:
         yield "One run per arm: run-to-run noise is unknown, so there is no interval."
     elif min(len(off), len(on)) == 1:
         yield "One arm has a single run: its noise is unknown, so there is no interval."
-    if primary != "step_us" and not comparability.generated_tokens(off, on)[0]:
+    elif design.unrepeated:
+        yield (
+            f"{design.unrepeated}, so the intervals allow {allowance() - 1:.0%} for differences "
+            "between launches and for drift."
+        )
+    keys = _judged([*off, *on])
+    if lone := [key for key in keys if bool(figures(off, key)) != bool(figures(on, key))]:
+        yield f"Not compared, since one arm lacks them: {', '.join(lone)}."
+    if primary in _DEVICE_TIMES:
+        return
+    if not any(name.startswith("generated") for name in comparability.work(off, on)):
         yield "No token totals are given, so equal work could not be checked."
     if prefix_cache is not False:
         state = "was on" if prefix_cache else "may have been on"
         yield f"The prefix cache {state}: with the same prompts, it favours the arm that ran last."
 
 
-def _settle(ratio: Estimate, pairs: int) -> str:
-    if ratio.interval is None:
+def _settle(ratio: Estimate, design: Design) -> str:
+    if ratio.interval is None or design.unrepeated:
         needed = statistics.pairs_needed(PRIMARY_MARGIN, 0.01)
         return f"Run {needed} pairs, {_HOW}: they resolve 1% if pairs scatter by 1%."
+    pairs = min(len(design.off), len(design.on))
     spread = statistics.spread(ratio.interval, pairs)
     needed = statistics.pairs_needed(max(abs(ratio.value - 1), PRIMARY_MARGIN), spread)
     return f"Run {max(needed, pairs + 1)} fresh pairs, {_HOW}."
@@ -261,7 +316,9 @@ def _with_forecast(verdict: Verdict, step: Step | None) -> Verdict:
 
 
 def _about(subject: Subject, verdict: Verdict) -> Verdict:
-    """A verdict on the arms is one on the kernels only if they ran."""
+    """A verdict on the arms is one on the kernels only if they ran, and to the end."""
+    if subject.failure:
+        return broken_off(subject.failure, verdict)
     if not subject.idle or verdict.verdict in ("no baseline", "not comparable"):
         return verdict
     reasons = [f"Kernel not exercised: {', '.join(subject.idle)}.", *verdict.reasons]

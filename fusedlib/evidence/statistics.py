@@ -34,35 +34,50 @@ class Estimate:
         return Estimate(rising(self.value), interval, inner, self.p)
 
 
-def mean(samples: Sequence[float] | np.ndarray) -> Estimate:
-    """The mean with Student's interval, tested against 0."""
-    n = len(samples)
-    if n < 2:
+def mean(samples: Sequence[float] | np.ndarray, unseen: float = 0, bias: float = 0) -> Estimate:
+    """The mean with Student's interval, tested against 0.
+
+    unseen: the variance of an error that all the samples share, so that their scatter hides it.
+    bias: the most that a systematic error, such as rounding, can have moved the mean.
+    """
+    if len(samples) < 2:
         return Estimate(float(samples[0]))
-    return _student(float(np.mean(samples)), float(np.var(samples, ddof=1)) / n, n - 1)
+    return _student(float(np.mean(samples)), [_scatter(samples), (unseen, math.inf)], bias)
 
 
-def welch(first: Sequence[float] | np.ndarray, second: Sequence[float] | np.ndarray) -> Estimate:
-    """The first mean less the second, for independent samples of unequal spread."""
+def welch(
+    first: Sequence[float] | np.ndarray,
+    second: Sequence[float] | np.ndarray,
+    unseen: float = 0,
+    bias: float = 0,
+) -> Estimate:
+    """The first mean less the second, for independent samples of unequal spread. See `mean`."""
     difference = float(np.mean(first) - np.mean(second))
     if min(len(first), len(second)) < 2:
         return Estimate(difference)
-    a, b = (float(np.var(samples, ddof=1)) / len(samples) for samples in (first, second))
-    share = a / (a + b) if a + b else 0.5
-    freedom = 1 / (share**2 / (len(first) - 1) + (1 - share) ** 2 / (len(second) - 1))
-    return _student(difference, a + b, freedom)
+    return _student(difference, [_scatter(first), _scatter(second), (unseen, math.inf)], bias)
+
+
+def trend(samples: np.ndarray) -> float:
+    """The change from one sample to the next, or 0 if their scatter could explain it."""
+    if (n := len(samples)) < 3:
+        return float(samples[-1] - samples[0])
+    time = np.arange(n) - (n - 1) / 2
+    slope = float(time @ samples / (time @ time))
+    variance = float(np.var(samples - slope * time, ddof=2) / (time @ time))
+    return slope if (_student(slope, [(variance, n - 2)]).p or 0) < 4 * ALPHA else 0.0
 
 
 def paired_ratio(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
     """The geometric mean of top[i] / bottom[i], where the two come from the same round."""
     if len(top) != len(bottom):
         raise InputError(f"paired samples need equal counts, not {len(top)} and {len(bottom)}")
-    return mean(_logs(top) - _logs(bottom)).map(_exp)
+    return mean(_logs(top) - _logs(bottom)).map(exp)
 
 
 def unpaired_ratio(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
     """The ratio of the geometric means of two independent samples."""
-    return welch(_logs(top), _logs(bottom)).map(_exp)
+    return welch(_logs(top), _logs(bottom)).map(exp)
 
 
 def median(samples: Sequence[float]) -> Estimate:
@@ -89,9 +104,16 @@ def mcnemar(lost: int, won: int, problems: int) -> Estimate:
     return Estimate(net / problems, adjusted.interval, adjusted.inner, p)
 
 
+def fisher(off: int, on: int, problems: int) -> float:
+    """Fisher's exact p for two counts of right answers, each out of `problems`."""
+    from scipy.stats import fisher_exact
+
+    return float(fisher_exact([[off, problems - off], [on, problems - on]]).pvalue)
+
+
 def normal(value: float, error: float) -> Estimate:
     """A value with a known standard error, tested against 0."""
-    return _student(value, error**2, math.inf)
+    return _student(value, [(error**2, math.inf)])
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -120,10 +142,26 @@ def amdahl(share: float, speedup: float) -> float:
     return 1 / (1 - share + share / speedup)
 
 
-def _student(value: float, variance: float, freedom: float) -> Estimate:
-    error = math.sqrt(variance)
-    outer, inner = (float(special.stdtrit(freedom, 1 - a)) * error for a in (ALPHA / 2, ALPHA))
-    p = 2 * float(special.stdtr(freedom, -abs(value) / error)) if error else float(value == 0)
+def exp(value: float) -> float:
+    """Two wild samples can give an interval past the float range, which JSON cannot hold."""
+    return math.exp(min(value, 700))
+
+
+def _scatter(samples: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    """The variance of the samples' mean, and its degrees of freedom."""
+    return float(np.var(samples, ddof=1)) / len(samples), len(samples) - 1
+
+
+def _student(value: float, errors: Sequence[tuple[float, float]], bias: float = 0) -> Estimate:
+    """`errors` are independent, each a variance with its degrees of freedom (Satterthwaite)."""
+    variance = sum(part for part, _ in errors)
+    doubt = sum((part / variance) ** 2 / freedom for part, freedom in errors if part)
+    error, freedom = math.sqrt(variance), 1 / doubt if doubt else math.inf
+    outer, inner = (
+        float(special.stdtrit(freedom, 1 - tail) * error + bias) for tail in (ALPHA / 2, ALPHA)
+    )
+    least = max(0.0, abs(value) - bias)
+    p = 2 * float(special.stdtr(freedom, -least / error)) if error else float(least == 0)
     return Estimate(value, (value - outer, value + outer), (value - inner, value + inner), p)
 
 
@@ -131,8 +169,3 @@ def _logs(samples: Sequence[float]) -> np.ndarray:
     if not len(samples) or not all(0 < sample < math.inf for sample in samples):
         raise InputError("a ratio needs at least one sample a side, each finite and above 0")
     return np.log(samples)
-
-
-def _exp(value: float) -> float:
-    """Two wild samples can give an interval past the float range, which JSON cannot hold."""
-    return math.exp(min(value, 700))

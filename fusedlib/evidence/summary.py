@@ -14,12 +14,14 @@ from fusedlib.evidence.served import newest as newest_served
 from fusedlib.evidence.speed import serving_verdict, step_verdict
 from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.timings import Point
-from fusedlib.evidence.verdict import Verdict, recommendation
+from fusedlib.evidence.verdict import Verdict, Word, gravest, recommendation
 
 TIMED_PARTS = ("steps", "serving", "overhead")
 ACCURACY_PARTS = ("logits", "scores")
 
-_WEIGHT = ("regression", "trade-off", "gain", "equivalent", "inconclusive")
+_HARMS: list[Word] = ["regression", "trade-off", "not comparable"]
+_SPEED: list[Word] = [*_HARMS, "gain", "inconclusive", "equivalent"]
+_ACCURACY: list[Word] = [*_HARMS, "gain", "equivalent", "inconclusive"]
 
 
 class Kernels:
@@ -61,12 +63,13 @@ class ModelStudy:
 
     @cached_property
     def step_verdicts(self) -> list[Verdict]:
-        return [step_verdict(step) for step in self.records("steps")]
+        steps = self.records("steps")
+        return [step_verdict(step, len(steps)) for step in steps]
 
     @cached_property
     def serving_verdicts(self) -> list[Verdict]:
-        steps = self.records("steps")
-        return [serving_verdict(serving, steps) for serving in self.records("serving")]
+        steps, served = self.records("steps"), self.records("serving")
+        return [serving_verdict(serving, steps, len(served)) for serving in served]
 
     @property
     def speed_runs(self) -> list[Run]:
@@ -75,7 +78,7 @@ class ModelStudy:
     @property
     def speed(self) -> Verdict | None:
         """A served model's verdict where there is one, else a bare decode step's."""
-        return _weightiest(self.serving_verdicts or self.step_verdicts)
+        return _weightiest(self.serving_verdicts or self.step_verdicts, _SPEED)
 
     @cached_property
     def accuracy(self) -> Verdict | None:
@@ -170,7 +173,7 @@ class Summary:
         """Speed and accuracy over a fusion's models: served ones first, then the worst news."""
         studies = [study for study in self.models if study.fusion == fusion]
         served = [study for study in studies if study.serving_verdicts]
-        speed = _weightiest(study.speed for study in served or studies)
+        speed = _weightiest((study.speed for study in served or studies), _SPEED)
         return speed, _weightiest(study.accuracy for study in studies)
 
     def advice(self, fusion: str) -> str:
@@ -265,11 +268,11 @@ def _place(run: Run) -> tuple[str, str]:
     return run.fusion, run.environment.device
 
 
-def _weightiest(verdicts: Iterable[Verdict | None]) -> Verdict | None:
-    def rank(verdict: Verdict) -> int:
-        return (*_WEIGHT, verdict.verdict).index(verdict.verdict)
-
-    return min(filter(None, verdicts), key=rank, default=None)
+def _weightiest(
+    verdicts: Iterable[Verdict | None], order: list[Word] = _ACCURACY
+) -> Verdict | None:
+    found = list(filter(None, verdicts))
+    return gravest(found, order) if found else None
 
 
 def _origin(run: Run) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What a verdict is, and the one rule that turns estimates into it, for speed and accuracy."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from fusedlib.evidence.statistics import ALPHA, Estimate, Interval, holm
@@ -15,6 +15,19 @@ Finding = Literal[
 
 SUSPICIOUS = 0.05
 """A metric worse by more than this is named even when no interval proves it."""
+LARGE = 0.1
+"""A speed metric worse by this much leads the first line, proven or not."""
+
+_GRAVEST_FIRST: tuple[Word, ...] = (
+    "regression",
+    "trade-off",
+    "not comparable",
+    "inconclusive",
+    "no baseline",
+    "equivalent",
+    "gain",
+)
+_UNPROVEN = "Keep it behind a switch: these runs neither prove that harm nor rule it out."
 
 _ADVICE: dict[Word, str] = {
     "no baseline": "Do not decide on this: there is nothing to compare it with.",
@@ -36,7 +49,7 @@ class Metric:
     ratio: float | None = None
     interval: Interval | None = None
     p: float | None = None
-    """Adjusted by Holm's method for a guard."""
+    """Adjusted by Holm's method for a guard, and by Bonferroni's for several comparisons."""
     finding: Finding = ""
     """Empty for a figure that is shown but not judged."""
     difference: float | None = None
@@ -68,10 +81,18 @@ class Verdict:
     noise_floor: float | None = None
     """How far from 1 the off-against-off 95% interval reaches: 0.003 is ±0.3%."""
     forecast: Forecast | None = None
+    alarm: str | None = None
+    """A sentence on a large harm, whether or not the runs prove it."""
     advice: str = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "advice", _ADVICE[self.verdict])
+        advice = _UNPROVEN if self.suspect else _ADVICE[self.verdict]
+        object.__setattr__(self, "advice", f"{self.alarm} {advice}" if self.alarm else advice)
+
+    @property
+    def suspect(self) -> bool:
+        """Whether it shows a large harm that it cannot prove."""
+        return bool(self.alarm) and self.verdict in ("gain", "equivalent", "inconclusive")
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -85,36 +106,63 @@ class Change:
     higher_is_better: bool
     margin: float
 
+    @property
+    def inside(self) -> bool:
+        """Whether the change is shown to be smaller than the margin."""
+        return self.estimate.inner is not None and max(map(abs, self.estimate.inner)) < self.margin
+
 
 def findings(
-    changes: Mapping[str, Change], primary: str
+    changes: Mapping[str, Change], primary: str, looks: int = 1
 ) -> dict[str, tuple[Finding, float | None]]:
-    """Each metric's finding and p value. All but the primary are guards, tested as one family."""
+    """Each metric's finding and p value, in one of `looks` comparisons that are read together.
+
+    All but the primary are guards. They are tested as one family at half the level, so that their
+    false alarms and the primary's together stay well below ALPHA.
+    """
     p = {name: change.estimate.p for name, change in changes.items()}
     guards = {name: value for name, value in p.items() if name != primary and value is not None}
     p |= dict(zip(guards, holm(list(guards.values())), strict=True))
-    return {name: (_finding(change, p[name]), p[name]) for name, change in changes.items()}
+    p = {name: value and min(1.0, value * looks) for name, value in p.items()}
+    return {
+        name: (_finding(change, p[name], ALPHA if name == primary else ALPHA / 2), p[name])
+        for name, change in changes.items()
+    }
 
 
-def _finding(change: Change, p: float | None) -> Finding:
-    estimate = change.estimate
-    benefit = estimate.value if change.higher_is_better else -estimate.value
-    inside = estimate.inner is not None and max(map(abs, estimate.inner)) < change.margin
-    if p is not None and p < ALPHA:
-        return "better" if benefit > 0 else "worse within margin" if inside else "harm"
-    if inside:
+def _finding(change: Change, p: float | None, level: float) -> Finding:
+    benefit = change.estimate.value if change.higher_is_better else -change.estimate.value
+    if p is not None and p < level:
+        return "better" if benefit > 0 else "worse within margin" if change.inside else "harm"
+    if change.inside:
         return "equivalent"
     return "possible regression" if benefit < -SUSPICIOUS else "unresolved"
 
 
-def decide(metrics: Mapping[str, Metric], primary: str) -> Word:
-    """The verdict on two comparable arms."""
+def decide(
+    metrics: Mapping[str, Metric], changes: Mapping[str, Change], primary: str
+) -> tuple[Word, list[str]]:
+    """The verdict on two comparable arms, and the reason if only a guard keeps it open."""
     lead = metrics[primary].finding
     if any(metric.finding == "harm" for metric in metrics.values()):
-        return "trade-off" if lead == "better" else "regression"
+        return "trade-off" if lead == "better" else "regression", []
     if lead == "better":
-        return "gain"
-    return "equivalent" if lead in ("equivalent", "worse within margin") else "inconclusive"
+        return "gain", []
+    if not changes[primary].inside:
+        return "inconclusive", []
+    if outside := [name for name, change in changes.items() if not change.inside]:
+        return "inconclusive", [f"Not shown to lie inside the margin: {', '.join(outside)}."]
+    return "equivalent", []
+
+
+def gravest(verdicts: Iterable[Verdict], order: Sequence[Word] = _GRAVEST_FIRST) -> Verdict:
+    """The verdict that a reader must see first: proven harm, then a large one, then by `order`."""
+
+    def rank(found: Verdict) -> tuple[bool, bool, int]:
+        place = (*order, found.verdict).index(found.verdict)
+        return found.verdict not in ("regression", "trade-off"), not found.alarm, place
+
+    return min(verdicts, key=rank)
 
 
 def not_comparable(reasons: Sequence[str], metrics: Mapping[str, Metric] | None = None) -> Verdict:
@@ -123,18 +171,32 @@ def not_comparable(reasons: Sequence[str], metrics: Mapping[str, Metric] | None 
     return Verdict("not comparable", list(reasons), dict(metrics or {}), settle)
 
 
+def broken_off(failure: str, verdict: Verdict) -> Verdict:
+    """The verdict on a study that a fault ended: the runs before it are not a fair sample."""
+    reasons = [f"The study broke off: {failure}.", *verdict.reasons]
+    settle = "Find the fault in the log, and repeat the study."
+    return replace(verdict, verdict="not comparable", reasons=reasons, settle=settle)
+
+
 def recommendation(speed: Verdict | None, accuracy: Verdict | None) -> str:
-    """One sentence on whether to switch the fusion on."""
+    """Whether to switch the fusion on, after any large harm."""
+    alarms = [found.alarm for found in (accuracy, speed) if found and found.alarm]
+    return " ".join([*alarms, _decision(speed, accuracy)])
+
+
+def _decision(speed: Verdict | None, accuracy: Verdict | None) -> str:
     fast, right = (found.verdict if found else "not measured" for found in (speed, accuracy))
     if right in ("regression", "trade-off"):
         return "Leave it off: it harms accuracy."
     if fast == "regression":
         return "Leave it off: it slows the model down."
+    if any(found and found.suspect for found in (speed, accuracy)):
+        return _UNPROVEN
     if right in ("equivalent", "gain"):
         held = "accuracy holds"
         decided = {
             "gain": f"Switch it on: it is faster, and {held}.",
-            "trade-off": f"Switch it on only for throughput: {held}, but a latency is harmed.",
+            "trade-off": f"Switch it on only where the harmed metric does not matter: {held}.",
             "equivalent": f"Either setting will do: speed agrees within the margin, and {held}.",
         }
         return decided.get(fast, f"Keep it behind a switch: {held}, but speed is open ({fast}).")

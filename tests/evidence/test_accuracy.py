@@ -7,6 +7,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence.accuracy import Score, accuracy_verdict, logits_verdict, scores_verdict
 from fusedlib.evidence.gsm8k_numeric import numeric_match
 from fusedlib.evidence.model_records import Answer, Divergence, Logits, Scores, Subject
+from fusedlib.evidence.verdict import Verdict, recommendation
 
 RAN = Subject("model", True, ["rope"], {"rope": 30})
 IDLE = replace(RAN, kernel_calls={"rope": 0})
@@ -24,16 +25,16 @@ def paired(*args, **kwargs):
     return scores_verdict(*({"strict-match": Score.of(dict(enumerate(arm)))} for arm in arms))
 
 
-def scores(subject, lost, won):
-    arms = answers(lost, won)
+def scores(subject, *flips):
+    arms = answers(*flips)
     return Scores(
         subject, *([Answer(i, "", {"strict-match": ok}) for i, ok in enumerate(a)] for a in arms)
     )
 
 
 def logits(kl, subject=RAN, control=CONTROL):
-    on, harmless = (Divergence(values, values, [0.9] * len(values)) for values in (kl, control))
-    return Logits(subject, 256, on, harmless, "another rounding")
+    on, harmless = (Divergence(v * 4, v * 4, [0.9] * 4 * len(v)) for v in (kl, control))
+    return Logits(subject, 1000, on, harmless, "another rounding", context=1024)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,61 @@ def test_seeded_weights_can_convict_but_not_acquit():
     assert "No pretrained model was run for rope" in verdict.reasons[-1]
 
 
-@pytest.mark.parametrize("flips", [(0, 0), (45, 15)])
+@pytest.mark.parametrize("kl", [[0] * 4, CONTROL])
+@pytest.mark.parametrize(
+    ("less", "said"),
+    [
+        ({"tokens": 120}, "120 of 1,000 tokens"),
+        ({"context": 128}, "128 of 1,024 positions"),
+        ({"context": 0}, "positions were not recorded"),
+        (dict.fromkeys(["on", "control"], Divergence([0], [0], [1])), "1 of 16 prompts"),
+    ],
+)
+def test_too_few_logits_never_show_equivalence(kl, less, said):
+    verdict = logits_verdict(replace(logits(kl), **less))
+    assert verdict.verdict == "inconclusive"
+    assert said in verdict.reasons[-1]
+
+
+def test_one_badly_wrong_token_is_not_equivalence():
+    found = logits(CONTROL)
+    on = replace(found.on, worst_kl=[3.0, *found.on.worst_kl[1:]])
+    assert logits_verdict(replace(found, on=on)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("subject", [RAN, IDLE])
+@pytest.mark.parametrize(("lost", "alarm"), [(30, True), (24, False)])
+def test_identical_logits_do_not_excuse_a_score_that_fell(subject, lost, alarm):
+    verdict = accuracy_verdict(logits([0] * 4), scores(subject, lost, 18, 200, 120))
+    assert verdict.verdict == "inconclusive"
+    assert verdict.advice.startswith("The strict-match score fell by 6.0 points.") is alarm
+    assert "holds" not in recommendation(Verdict("gain", [], {}), verdict)
+
+
+def test_equal_answers_do_not_excuse_logits_past_their_limit():
+    moved = logits([0.01, 0.01, 0.01, 0.1])
+    assert accuracy_verdict(moved, scores(RAN, 0, 0)).verdict == "inconclusive"
+
+
+def test_equivalence_needs_every_filter_inside_the_margin():
+    off, on = (Score.of(dict(enumerate(arm))) for arm in answers(30, 22))
+    verdict = scores_verdict(
+        {"strict-match": off, "other": off}, {"strict-match": off, "other": on}
+    )
+    assert verdict.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("off", "on", "problems", "p", "word"),
+    [(162, 121, 200, 9.5e-6, "regression"), (10, 6, 10, 0.087, "inconclusive")],
+)
+def test_counted_totals_get_fishers_test(off, on, problems, p, word):
+    arms = ({"accuracy": Score(right / problems, problems=problems)} for right in (off, on))
+    verdict = scores_verdict(*arms)
+    assert (verdict.verdict, verdict.metrics["accuracy"].p) == (word, pytest.approx(p, rel=0.05))
+
+
+@pytest.mark.parametrize("flips", [(0, 0), (15, 45)])
 def test_what_the_reference_computed_never_decides(flips):
     assert accuracy_verdict(logits(CONTROL, IDLE), scores(IDLE, *flips)).verdict == "inconclusive"
     verdict = accuracy_verdict(logits(CONTROL), scores(IDLE, *flips))

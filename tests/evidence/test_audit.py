@@ -42,7 +42,7 @@ def test_a_folder_for_each_arm_gives_an_interval(tmp_path):
     assert paired.verdict == "gain"
     assert paired.metrics["output_throughput"].interval == pytest.approx((1.01382, 1.02079), 1e-5)
     unpaired = audit(tmp_path / "a", tmp_path / "b").speed
-    assert unpaired.metrics["output_throughput"].p == pytest.approx(0.0188, abs=1e-4)
+    assert unpaired.verdict == "inconclusive"
 
 
 def test_a_run_and_its_printed_log_are_not_two_repeats(tmp_path):

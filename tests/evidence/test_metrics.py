@@ -24,7 +24,7 @@ def test_every_metric_follows_vllms_definition():
         "total_token_throughput": 30.769,
         "request_goodput": 0.769,
         "max_output_tokens_per_s": 7.333,
-        "max_concurrent_requests": 3,
+        "max_concurrent_requests": 2,
         "std_ttft_ms": 124.722,
     }
     for name, values in {
@@ -43,6 +43,11 @@ def test_a_chunk_of_three_tokens_is_not_one_token():
     assert (found["total_output_tokens"], found["mean_ttft_ms"], found["mean_tpot_ms"]) == (
         pytest.approx((7, 100, 20))
     )
+
+
+def test_requests_one_after_another_peak_at_one():
+    replies = [Reply(0.3 * i, [0.3 * (i + 1)], 1, 1) for i in range(4)]
+    assert serving_metrics(replies)["max_concurrent_requests"] == 1
 
 
 def test_a_run_with_no_answer_is_an_error():

@@ -1,8 +1,8 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import Serving, Step, Subject
 from fusedlib.evidence.speed import serving_verdict, speed_verdict, step_verdict
-from fusedlib.evidence.verdict import Verdict, recommendation
+from fusedlib.evidence.verdict import Verdict, gravest, recommendation
 
 OFF = [1000, 1012, 995, 1021, 988, 1005]
 ON = [1018, 1027, 1016, 1035, 1009, 1020]
@@ -46,7 +46,7 @@ def test_off_against_off_is_equivalent_only_when_paired():
     assert speed_verdict(runs(OFF), runs(AGAIN), paired=True).verdict == "equivalent"
     unpaired = speed_verdict(runs(OFF), runs(AGAIN))
     assert unpaired.verdict == "inconclusive"
-    assert "fresh pairs" in unpaired.settle
+    assert "alternating order" in unpaired.settle
 
 
 def test_a_loss_is_a_regression_unless_it_is_inside_the_margin():
@@ -180,29 +180,99 @@ def test_misuse_names_the_argument():
         speed_verdict(runs(OFF), runs(ON), primary="speed")
 
 
-def simulate(effect, trials):
-    rng = np.random.default_rng(0)
-    guards = [f"{kind}_{name}_ms" for kind in ("mean", "p90") for name in ("ttft", "tpot", "itl")]
-
-    def arm(level):
-        noisy = {key: rng.lognormal(0, 0.1, 6) for key in guards}
-        return runs(level * rng.lognormal(0, 0.005, 6), **noisy)
-
-    words = [
-        speed_verdict(arm(1), arm(1 + effect), off_again=arm(1), paired=True).verdict
-        for _ in range(trials)
-    ]
-    return {word: words.count(word) / trials for word in ("gain", "trade-off", "regression")}
+@pytest.mark.parametrize("ttft", [(1610, 1849, 1987), (500, 420, 560), (1100, 800, 1000)])
+def test_equivalence_needs_every_guard_inside_its_margin(ttft):
+    off = runs((1668.8, 1668.0, 1671.6), mean_ttft_ms=(943, 1044, 978))
+    on = runs((1674.4, 1671.2, 1665.4), mean_ttft_ms=ttft)
+    verdict = speed_verdict(off, on, paired=True)
+    assert verdict.metrics["output_throughput"].finding == "equivalent"
+    assert verdict.verdict in ("inconclusive", "regression")
+    assert verdict.advice.startswith("Mean TTFT rose by 83%.") is (ttft[0] == 1610)
 
 
-def test_no_effect_is_called_a_gain_or_a_regression_at_most_5_percent_of_the_time():
-    shares = simulate(0, 1000)
-    assert shares["gain"] + shares["trade-off"] <= 0.05
-    assert shares["regression"] <= 0.05
+def test_a_large_harm_leads_the_first_line_even_from_one_run():
+    verdict = single(output_throughput=(2725, 1362.5), p99_ttft_ms=(3011, 6023))
+    first = "Output throughput fell by 50%, and P99 TTFT rose by 100%. Keep it behind a switch"
+    assert verdict.verdict == "inconclusive"
+    assert verdict.advice.startswith(first)
+    assert recommendation(verdict, None).startswith(first)
+    assert gravest([Verdict("not comparable", [], {}), verdict]) is verdict
 
 
-def test_a_2_percent_effect_at_half_a_percent_of_noise_is_found_over_90_percent_of_the_time():
-    assert simulate(0.02, 400)["gain"] > 0.9
+def test_a_gain_beside_a_large_unproven_harm_is_not_recommended():
+    ttft = [100, 400, 90, 300, 110, 95]
+    off = runs(OFF, mean_ttft_ms=[100] * 6)
+    verdict = speed_verdict(off, runs(ON, mean_ttft_ms=ttft), paired=True)
+    assert verdict.verdict == "gain"
+    assert "Switch it on" not in recommendation(verdict, Verdict("equivalent", [], {}))
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("empty", [0, 2])
+def test_an_empty_cell_does_not_hide_its_metric(paired, empty):
+    off = runs((2500, 2502, 2501, 2499), mean_tpot_ms=(11.70, 11.72, 11.69, 11.71))
+    on = runs((2000, 2003, 1998, 2001), mean_tpot_ms=(11.30, 11.31, 11.33, 11.32))
+    del off[empty]["output_throughput"]
+    verdict = speed_verdict(off, on, paired=paired)
+    assert (verdict.verdict, verdict.primary) == ("regression", "output_throughput")
+
+
+def test_a_metric_that_one_arm_lacks_is_named():
+    verdict = speed_verdict(runs(OFF), runs(ON, mean_ttft_ms=ON), paired=True)
+    assert "one arm lacks them: mean_ttft_ms" in said(verdict)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize(
+    ("before", "after", "step", "word"),
+    [
+        (0.08, 0.09, None, "inconclusive"),
+        (2, 3, None, "inconclusive"),
+        (0.08, 0.08, None, "inconclusive"),
+        (2000, 3000, 1000, "inconclusive"),
+        (0.08, 0.16, None, "gain"),
+    ],
+)
+def test_a_change_must_be_more_than_rounding(paired, before, after, step, word):
+    stated = {"resolution": {"request_throughput": step}}
+    off, on = (
+        [{"request_throughput": rate, "mean_ttft_ms": 1330.1 + i, **stated} for i in range(3)]
+        for rate in (before, after)
+    )
+    assert speed_verdict(off, on, paired=paired).verdict == word
+
+
+def test_requests_of_half_the_length_are_found_from_the_rates():
+    verdict = single(
+        request_throughput=(2.5, 5.5),
+        output_throughput=(2500, 2750),
+        total_token_throughput=(5000, 5500),
+    )
+    assert verdict.verdict == "not comparable"
+    assert "generated tokens a request differ by -50.00%" in said(verdict)
+    coarse = single(request_throughput=(0.08, 0.08), output_throughput=(81.92, 84.1))
+    assert coarse.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_the_dates_say_whether_the_arms_alternated(paired):
+    def judge(off, on):
+        dates = ([f"20260929-10{minute:02}00" for minute in arm] for arm in (off, on))
+        arms = zip((OFF, [1.05 * value for value in AGAIN]), dates, strict=True)
+        return speed_verdict(*(runs(rates, date=date) for rates, date in arms), paired=paired)
+
+    assert judge((0, 3, 4, 7, 8, 11), (1, 2, 5, 6, 9, 10)).verdict == "gain"
+    blocks = judge(range(6), range(6, 12))
+    assert blocks.verdict == "inconclusive"
+    assert "one stretch" in said(blocks)
+
+
+def test_a_released_run_file_of_one_launch_an_arm_gets_the_allowance():
+    notes = ["one launch served every round, so the noise floor omits launches"]
+    serving = Serving(replace(SUBJECT, notes=notes), "w", {}, {"off": runs(OFF), "on": runs(ON)})
+    verdict = serving_verdict(serving)
+    assert verdict.verdict == "inconclusive"
+    assert "allow 15%" in said(verdict)
 
 
 def test_a_step_forecasts_the_serving_gain():

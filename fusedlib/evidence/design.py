@@ -1,0 +1,135 @@
+"""What a comparison's independent samples are, and the interval that they allow for a ratio."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+
+import numpy as np
+
+from fusedlib.evidence import statistics
+from fusedlib.evidence.comparability import Result, figure, figures, resolution
+from fusedlib.evidence.statistics import Estimate
+
+LAUNCH_SPREAD = 0.05
+"""The standard deviation assumed for a launch or a stretch of time that was never repeated."""
+
+Sample = Sequence[Result]
+"""Runs that share a launch or a stretch of time, and so count once."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """Both arms' samples, and how they were taken."""
+
+    off: Sequence[Sample]
+    on: Sequence[Sample]
+    paired: bool
+    lag: float = 0.0
+    """The mean time from one run of a pair to the other, in rounds: 0 if the arms take turns."""
+    unrepeated: str = ""
+    """Why an arm holds one sample of a launch, if it does. The samples are then its runs."""
+
+    def ratio(self, key: str) -> Estimate | None:
+        """On over off, from the samples that have this figure."""
+        before, after = (
+            [fmean(found) if (found := figures(sample, key)) else None for sample in arm]
+            for arm in (self.off, self.on)
+        )
+        pairs = [pair for pair in zip(before, after, strict=False) if None not in pair]
+        paired = self.paired and len(pairs) > 1
+        if paired:
+            before, after = (list(arm) for arm in zip(*pairs, strict=True))
+        off, on = (np.array([x for x in arm if x is not None]) for arm in (before, after))
+        if not (len(off) and len(on)) or min(*off, *on) < 0:
+            return None
+        # Goodput can fall to 0, which has no logarithm and is the worst harm of all.
+        linear = min(*off, *on) == 0
+        if linear and (key != "request_goodput" or not off.any()):
+            return None
+        step = resolution([run for sample in (*self.off, *self.on) for run in sample], key)
+        # Rounding is part of the scatter, unless the runs scatter by less than the last digit.
+        bias = sum(
+            step / 2 / (off.mean() if linear else max(arm.min() - step / 2, step / 100))
+            for arm in (off, on)
+            if arm.std() < step
+        )
+        old, new = (arm / off.mean() if linear else np.log(arm) for arm in (off, on))
+        unseen = 2 * LAUNCH_SPREAD**2 * bool(self.unrepeated)
+        if paired:
+            bias += self.lag * abs(statistics.trend((old + new) / 2)) if self.lag else 0
+            change = statistics.mean(new - old, unseen, bias)
+        else:
+            change = statistics.welch(new, old, unseen, bias)
+        return change.map((lambda gap: max(0.0, 1 + gap)) if linear else statistics.exp)
+
+
+def design_of(
+    off: Sequence[Result],
+    on: Sequence[Result],
+    off_again: Sequence[Result] = (),
+    *,
+    paired: bool,
+    rotated: bool = False,
+) -> Design:
+    """Read the design from the runs' "launch" and "date", which overrule `paired`."""
+    singly = [[run] for run in off], [[run] for run in on]
+    order = _order(off, on)
+    adjacent = order is None or all(abs(a - b) == 1 for a, b in zip(*order, strict=False))
+    paired = paired and adjacent
+    lead = fmean(np.sign(np.subtract(*order))) if order and paired else 1
+    lag = 0 if rotated else abs(lead) / 2
+
+    shared, why = None, ""
+    if all("launch" in run for run in (*off, *on)):
+        shared = [_grouped(arm, [run["launch"] for run in arm]) for arm in (off, on)]
+        why = "One launch served every run of an arm"
+        if len(shared[0]) == len(off) > 1 and len(shared[1]) == len(on) > 1:
+            if paired and off_again:  # a launch of its own, so it sharpens the baseline
+                return Design(list(zip(off, off_again, strict=True)), singly[1], True, lag)
+            shared = None
+    if order and not paired and (shared is None or min(map(len, shared)) > 1):
+        stretches = _stretches(*order)
+        timed = [_grouped(arm, ids) for arm, ids in zip((off, on), stretches, strict=True)]
+        if shared is None or min(map(len, timed)) < min(map(len, shared)):
+            shared, why = timed, "The dates show that an arm's runs all came in one stretch"
+    if not order and not paired:
+        return Design(*singly, False, 0, "Nothing shows that the arms' runs alternated")
+    if shared is None:
+        return Design(*singly, True, lag)
+    if min(map(len, shared)) > 1:
+        return Design(shared[0], shared[1], False)
+    return Design(*singly, paired, lag, why)
+
+
+def allowance() -> float:
+    """The ratio that two identical arms of one launch each stay below, 95% of the time."""
+    interval = statistics.normal(0, math.sqrt(2) * LAUNCH_SPREAD).interval
+    return math.exp(interval[1]) if interval else math.inf
+
+
+def _order(off: Sequence[Result], on: Sequence[Result]) -> tuple[list[int], list[int]] | None:
+    """Each run's place in time, if every run has a date of its own."""
+    runs = [*off, *on]
+    numbers = [figure(run, "date") for run in runs]
+    dates = [str(run.get("date") or "") for run in runs] if None in numbers else numbers
+    if "" in dates or len(set(dates)) < len(dates):
+        return None
+    places = np.argsort(np.argsort(np.array(dates))).tolist()
+    return places[: len(off)], places[len(off) :]
+
+
+def _stretches(off: list[int], on: list[int]) -> tuple[list[int], list[int]]:
+    """For each run, the number of the unbroken series of one arm's runs that it belongs to."""
+    series = groupby(range(len(off) + len(on)), set(off).__contains__)
+    number = [index for index, (_, places) in enumerate(series) for _ in places]
+    return [number[place] for place in off], [number[place] for place in on]
+
+
+def _grouped(runs: Sequence[Result], ids: Sequence[object]) -> list[Sample]:
+    groups = defaultdict(list)
+    for run, name in zip(runs, ids, strict=True):
+        groups[str(name)].append(run)
+    return list(groups.values())
