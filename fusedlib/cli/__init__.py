@@ -40,3 +40,6 @@ def main() -> None:
     except FusedlibError as error:
         typer.echo(f"fusedlib: {error}", err=True)
         sys.exit(2)
+    except MemoryError:
+        typer.echo("fusedlib: this process ran out of memory", err=True)
+        sys.exit(2)

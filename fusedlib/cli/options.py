@@ -1,5 +1,6 @@
 """Options that several commands share, and how their values are read."""
 
+import secrets
 import shlex
 import sys
 from datetime import datetime
@@ -15,11 +16,11 @@ Out = Annotated[Path, typer.Option(help="A folder, or a new .json file.")]
 Jobs = Annotated[int, typer.Option(help="Processes that compile the benchmark.")]
 
 
-def counts(text: str | None) -> list[int] | None:
+def counts(text: str | None, option: str = "--tokens") -> list[int] | None:
     try:
         return None if text is None else [int(word) for word in text.split(",")]
     except ValueError:
-        raise InputError(f"--tokens: {text!r} is not a list such as 1,64,1024") from None
+        raise InputError(f"{option}: {text!r} is not a list such as 1,64,1024") from None
 
 
 def limits(pairs: list[str] | None) -> dict[str, float] | None:
@@ -34,4 +35,6 @@ def as_typed() -> str:
 
 
 def run_file(out: Path, name: str) -> Path:
-    return out if out.suffix == ".json" else out / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.json"
+    """`out`, or a name in it that no other measurement takes, even one begun in the same second."""
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    return out if out.suffix == ".json" else out / f"{name}-{stamp}.json"

@@ -18,35 +18,49 @@ def servers(
     out: Out = Path("runs"),
     together: Annotated[bool, typer.Option(help="Keep both up, if they fit at once.")] = False,
     workload: Annotated[str | None, typer.Option(help="A pull request's, by fusion.")] = None,
+    input_len: Annotated[int | None, typer.Option(help="Prompt tokens of each request.")] = None,
+    output_len: Annotated[int | None, typer.Option(help="Generated tokens of each.")] = None,
+    concurrency: Annotated[str | None, typer.Option(help="Judge each, as in 1,8,32.")] = None,
+    waves: Annotated[int | None, typer.Option(help="Requests per unit of concurrency.")] = None,
     scale: Annotated[float | None, typer.Option(help="Shorten its requests by this.")] = None,
     prompts: Annotated[int | None, typer.Option(help="Requests in a serving run.")] = None,
     rounds: Annotated[int | None, typer.Option(help="Serving runs per arm.")] = None,
+    control: Annotated[bool, typer.Option(help="Run the off arm twice a round.")] = True,
     goodput: Annotated[list[str] | None, typer.Option(help="As in ttft:500. Repeatable.")] = None,
     problems: Annotated[int | None, typer.Option(help="GSM8K problems; by default all.")] = None,
     vocab: Annotated[int | None, typer.Option(help="Prompts use token ids below this.")] = None,
     model: Annotated[str | None, typer.Option(help="By default, the first one listed.")] = None,
+    calls: Annotated[Path | None, typer.Option(help="An on URL's FUSEDLIB_CALLS_DIR.")] = None,
+    device: Annotated[str | None, typer.Option(help="The servers' GPU, to record.")] = None,
+    engine: Annotated[str | None, typer.Option(help="Their name and version, to record.")] = None,
+    random_weights: Annotated[bool, typer.Option(help="Record that the weights are.")] = False,
     api_key: Annotated[str | None, typer.Option(help="Or set FUSEDLIB_API_KEY.")] = None,
     start_timeout: Annotated[float | None, typer.Option(help="Seconds to come up.")] = None,
-    timeout: Annotated[float | None, typer.Option(help="Seconds of silence in a reply.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a token.")] = None,
     wiring_only: Annotated[bool, typer.Option(help="Never show the times as speed.")] = False,
     seed: int = 0,
 ) -> None:
-    """Compare a fusion off and on in two real servers, and write a run file."""
-    from fusedlib.study.serving.servers import compare_servers
+    """Compare a fusion off and on in two real servers, write a run file and show the verdict."""
+    from fusedlib.evidence.files import reserved
+    from fusedlib.report.servers import servers_document
+    from fusedlib.study.serving.servers import run_study
 
-    path = run_file(out, fusion)
-    taken = path.exists()
-    try:
-        compare_servers(
-            off, on, fusion=fusion, parts=[part.strip() for part in parts.split(",")], out=path,
-            command=as_typed(), together=together, workload=workload, scale=scale, prompts=prompts,
-            rounds=rounds, goodput=limits(goodput), problems=problems, vocab=vocab, model=model,
-            api_key=api_key, start_timeout=start_timeout, timeout=timeout, wiring_only=wiring_only,
-            seed=seed,
-        )  # fmt: skip
-    finally:
-        if path.exists() and not taken:
-            typer.echo(f"Wrote what finished to {path}. See it with: fusedlib summary {path}")
+    path, chosen = run_file(out, fusion), [part.strip() for part in parts.split(",")]
+    with reserved(path):
+        try:
+            run = run_study(
+                off, on, fusion, chosen, path, as_typed(), together=together, workload=workload,
+                input_len=input_len, output_len=output_len, waves=waves, scale=scale,
+                concurrency=counts(concurrency, "--concurrency"), prompts=prompts, rounds=rounds,
+                control=control, goodput=limits(goodput), problems=problems, vocab=vocab,
+                model=model, calls=calls, device=device, engine=engine, api_key=api_key,
+                random_weights=random_weights, start_timeout=start_timeout, timeout=timeout,
+                wiring_only=wiring_only, seed=seed,
+            )  # fmt: skip
+        finally:
+            if path.exists():
+                typer.echo(f"Wrote what finished to {path}. See it with: fusedlib summary {path}")
+    servers_document(run).print()
 
 
 def block(

@@ -78,7 +78,9 @@ def _times(run: Run) -> Iterator[tuple[str, Estimate]]:
         yield from timed(f"{_model(step.subject)}, {what}", step.us.get("on"))
     for serving in run.serving:
         rates = [result.get("output_throughput", 0) for result in serving.runs.get("on", [])]
-        what = f"{_model(serving.subject)}, serving {serving.workload}, per output token"
+        cap = serving.settings.get("max_concurrency")
+        load = serving.workload + (f" at concurrency {cap:g}" if cap else "")
+        what = f"{_model(serving.subject)}, serving {load}, per output token"
         yield from timed(what, [1e6 / rate for rate in rates if rate > 0])
 
 
@@ -106,6 +108,8 @@ def _failures(run: Run) -> Iterator[str]:
     for timing in run.bench.timings if run.bench else []:
         if reason := timing.missing.get(subject(timing)):
             yield f"{timing.case} at {timing.tokens:,} tokens could not be timed: {reason}"
+    for failure in dict.fromkeys(s.subject.failure for s in run.serving if s.subject.failure):
+        yield f"The study broke off: {failure}."
     for study in Summary([run]).models:
         if study.accuracy and study.accuracy.verdict in ("regression", "trade-off"):
             yield f"Accuracy is harmed on {study.model}: {study.accuracy.reasons[0]}"

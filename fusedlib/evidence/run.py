@@ -10,7 +10,8 @@ from fusedlib.errors import InputError
 from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import Bench, Check
-from fusedlib.evidence.model_records import Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.model_records import Answer, Logits, Overhead, Scores, Serving, Step
+from fusedlib.evidence.privacy import without_paths
 from fusedlib.evidence.served_records import Served
 from fusedlib.paths import recorded_folders
 
@@ -51,6 +52,8 @@ class Run:
     serving: list[Serving] = field(default_factory=list)
     overhead: list[Overhead] = field(default_factory=list)
     served: list[Served] = field(default_factory=list)
+    unpaired: dict[str, list[Answer]] = field(default_factory=dict)
+    """One arm's GSM8K answers, under its name, if the other arm did not finish."""
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each part that was asked for is missing."""
     setup: str = ""
@@ -61,7 +64,7 @@ class Run:
     def measured(self) -> bool:
         """Whether any part holds a result."""
         model = (self.steps, self.logits, self.scores, self.serving, self.overhead)
-        return any((self.checks, self.bench, self.served, *model))
+        return any((self.checks, self.bench, self.served, self.unpaired, *model))
 
     def case_name(self, case: str) -> str:
         """Another dtype or back end makes a case of its own."""
@@ -79,9 +82,17 @@ class Run:
         return any(built_in_hash(name) != found for name, found in self.kernel_hashes.items())
 
     def save(self, path: str | Path) -> None:
-        """Write the file whole or not at all."""
-        text = json.dumps(asdict(self), separators=(",", ":"), allow_nan=False)
+        """Write the file whole or not at all. It holds no absolute path."""
+        text = json.dumps(_shareable(asdict(self)), separators=(",", ":"), allow_nan=False)
         write_text(Path(path), text + "\n")
+
+
+def _shareable(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _shareable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_shareable, value))
+    return without_paths(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
+from fusedlib.evidence.privacy import anonymous, without_paths
+
 Tone = Literal["plain", "good", "bad", "warning"]
 
 
@@ -100,7 +102,7 @@ def spans(line: Line) -> tuple[Span, ...]:
 
 def words(span: Span) -> str:
     """A span's text on one line, with no control characters."""
-    return printable(span if isinstance(span, str) else span.text).replace("\n", " ")
+    return printable(anonymous(span if isinstance(span, str) else span.text)).replace("\n", " ")
 
 
 def plain(line: Line) -> str:
@@ -108,4 +110,5 @@ def plain(line: Line) -> str:
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    """The text without control characters and absolute paths."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in without_paths(text))

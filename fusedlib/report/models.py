@@ -19,6 +19,7 @@ from fusedlib.report.wording import (
     places,
     proof,
     provenance,
+    served_at,
     weights,
 )
 
@@ -37,8 +38,8 @@ def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str,
     for study in studies:
         for step, verdict in zip(study.records("steps"), study.step_verdicts, strict=True):
             yield study, f"step, {step_size(step)}{_further_cuts(study, step)}", verdict
-        for verdict in study.serving_verdicts:
-            yield study, "serving", verdict
+        for served, verdict in zip(study.records("serving"), study.serving_verdicts, strict=True):
+            yield study, served_at(served), verdict
 
 
 def speed_table(studies: Sequence[ModelStudy]) -> list[Block]:

@@ -14,7 +14,7 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
 from fusedlib.evidence.files import read_text
-from fusedlib.report.document import Code, Folded
+from fusedlib.report.document import Code, Folded, printable
 from fusedlib.report.render import Document
 
 OVERVIEW = "overview"
@@ -86,5 +86,5 @@ def _output(output: NotebookNode) -> str:
         case {"data": {"text/markdown": source}}:
             return _markdown(source)
         case {"data": {"text/plain": text}} | {"name": "stdout", "text": text}:
-            return f"<pre>{html.escape(strip_ansi(text))}</pre>"
+            return f"<pre>{html.escape(printable(strip_ansi(text)))}</pre>"
     return ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fusedlib.evidence.model_records import Subject
+from fusedlib.evidence.model_records import Serving, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate
 from fusedlib.report.document import Caption, Line, Mark, plain
@@ -79,6 +79,11 @@ def provenance(runs: Iterable[Run], live: Run | None) -> list[Caption]:
 
 def versions(run: Run) -> str:
     return ", ".join(f"{name} {version}" for name, version in run.environment.versions.items())
+
+
+def served_at(serving: Serving) -> str:
+    cap = serving.settings.get("max_concurrency")
+    return f"serving, concurrency {cap:g}" if isinstance(cap, int | float) else "serving"
 
 
 def weights(subject: Subject) -> str:

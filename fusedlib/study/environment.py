@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from fusedlib import __version__
+from fusedlib.evidence.privacy import without_paths
 from fusedlib.evidence.run import Environment
 
 
@@ -46,4 +47,4 @@ def versions() -> dict[str, str]:
 
 def environment(command: str, seed: int) -> Environment:
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    return Environment(device_name(), interpreted(), versions(), command, now, seed)
+    return Environment(device_name(), interpreted(), versions(), without_paths(command), now, seed)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusedlib.arguments import check_choice
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.files import check_new
+from fusedlib.evidence.files import reserved
 from fusedlib.evidence.model_records import MODEL_STUDIES
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import Fusion
@@ -40,8 +40,6 @@ def measure(
     parts = list(dict.fromkeys([parts] if isinstance(parts, str) else parts))
     for part in parts:
         check_choice("parts", part, PARTS)
-    if out is not None:
-        check_new(Path(out))
     found = None if fusion in MODEL_STUDIES else find_fusion(fusion)
     if found is None and kernel is not None:
         raise InputError(f'kernel: name the one fusion that it computes, not "{fusion}"')
@@ -52,7 +50,7 @@ def measure(
     label = repr(fusion) if isinstance(fusion, str) else "FUSION"
     command = command or _as_typed(label, kernel, {"parts": parts, **options})
 
-    with ExitStack() as stack:
+    with reserved(out), ExitStack() as stack:
         if found and (kernel is not None or not any(found.op is f.op for f in FUSIONS.values())):
             yours = YourStudy(found, kernel, label, options, command)
             stack.callback(yours.worker.stop)

@@ -67,6 +67,9 @@ class Handler(BaseHTTPRequestHandler):
         for _ in range(0, body["max_tokens"], 2):  # two tokens a chunk
             time.sleep(options.delay)
             send({"choices": [{"text": "a b"}]})
+        while fault in ("endless", "pings"):
+            time.sleep(0.01)
+            send({"choices": [{"text": "a"}] * (fault == "endless")})
         if fault == "die":
             print("CUDA error: an illegal memory access")
             os._exit(3)
@@ -77,6 +80,8 @@ class Handler(BaseHTTPRequestHandler):
             send({"error": {"message": "engine dead"}})
         usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
         usage["prompt_tokens_details"] = {"cached_tokens": 8 * (fault == "cache")}
+        if fault == "infinite":
+            usage["completion_tokens"] = float("inf")
         if fault != "uncounted":
             send({"choices": [], "usage": usage})
         if fault != "cut":

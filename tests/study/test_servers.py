@@ -17,18 +17,20 @@ from typer.testing import CliRunner
 
 from fusedlib import FusedlibError, InputError, load_run
 from fusedlib.cli import serve
+from fusedlib.cli.options import run_file
+from fusedlib.evidence.files import reserved
 from fusedlib.evidence.summary import Summary
 from fusedlib.evidence.workload import Workload
 from fusedlib.report.summary import summary_document
-from fusedlib.study.serving.secrets import Secrets
+from fusedlib.study.serving.secrets import Secrets, harmless
 from fusedlib.study.serving.server import Server
 from fusedlib.study.serving.servers import compare_servers
 
 MOCK = Path(__file__).with_name("mock_server.py")
 PROMPTS = 3
 WORKLOAD = Workload(PROMPTS, 12, 6)
-FIRST_ROUND = 4 * PROMPTS
-"""The most requests that the on server has had by then: warm-ups, and its run."""
+FIRST_ROUND = 2 * PROMPTS
+"""The most requests that the on server has had by then: a warm-up, and its run."""
 
 
 @pytest.fixture
@@ -90,11 +92,50 @@ def test_a_faster_server_is_a_gain_counted_in_tokens_with_no_prompt_sent_twice(
     assert all(body["ignore_eos"] and body["temperature"] == 0 for body in sent)
 
 
+def test_one_command_sweeps_two_running_servers_and_prints_each_verdict(running, tmp_path):
+    (tmp_path / "7.json").write_text('{"decode_layer": 5}')
+    arguments = f"--off {running('--delay', 0.02)} --on {running()} --fusion decode_layer --waves 1"
+    arguments += f" --concurrency 1,4 --input-len 20 --output-len 8 --rounds 3 --calls {tmp_path}"
+    arguments += f" --no-control --device H200 --random-weights --out {tmp_path}/out/r.json"
+    app = typer.Typer()
+    app.command()(serve.servers)
+    output = CliRunner().invoke(app, arguments.split(), catch_exceptions=False).output
+
+    run = load_run(tmp_path / "out/r.json")
+    assert [(s.settings["max_concurrency"], list(s.runs)) for s in run.serving] == [
+        (1, ["off", "on"]),
+        (4, ["off", "on"]),
+    ]
+    assert [s.runs["on"][2]["total_output_tokens"] for s in run.serving] == [8, 32]
+    assert (run.environment.device, run.serving[0].subject.pretrained) == ("H200", False)
+    for said in ("Serving, concurrency 4: ", "One launch served every run", "5 kernel calls"):
+        assert said in output
+
+
+def test_a_switch_that_no_plugin_takes_up_is_an_error_at_the_first_launch(
+    mock, compare, tmp_path, monkeypatch
+):
+    with pytest.raises(InputError, match="on: fusedlib's plugin did not load"):
+        compare(mock(), f"FUSEDLIB_FUSIONS=rope {mock()}", together=False)
+    assert not (tmp_path / "run.json").exists()
+    monkeypatch.setenv("FUSEDLIB_FUSIONS", "rope")
+    with pytest.raises(InputError, match="off: the server would inherit"):
+        compare(mock(), mock())
+
+
+def test_a_name_that_is_being_measured_is_refused(mock, compare, tmp_path):
+    with reserved(tmp_path / "run.json"), pytest.raises(InputError, match="another measurement"):
+        compare(mock(), mock())
+    assert list(tmp_path.iterdir()) == []
+    assert run_file(tmp_path, "rope") != run_file(tmp_path, "rope")
+
+
 def test_servers_that_do_not_fit_together_take_turns(mock, compare):
     command = mock("--fault", "exclusive")
     with pytest.raises(FusedlibError, match=r"(?s)on server did not come up.*BlockingIOError"):
         compare(command, command)
     run = compare(command, command + " --calls '{\"rope\": 0}'", together=False, rounds=1)
+    assert [runs[0]["launch"] for runs in run.serving[0].runs.values()] == [1, 1, 2]
     assert "Kernel not exercised" in Summary([run]).models[0].speed.reasons[0]
 
 
@@ -114,6 +155,15 @@ def test_gsm8k_is_answered_by_both_servers(mock, compare):
     pytest.importorskip("lm_eval")
     (scores,) = compare(*[mock("--model", "m18")] * 2, parts=["gsm8k"], problems=2).scores
     assert [a.correct["strict-match"] for a in scores.off + scores.on] == [True, False] * 2
+
+
+def test_the_answers_of_one_server_outlive_the_others_failure(mock, compare, tmp_path):
+    pytest.importorskip("lm_eval")
+    with pytest.raises(FusedlibError, match="on server failed"):
+        compare(mock(), mock("--fault", "refuse"), parts=["gsm8k"], problems=2)
+    run = load_run(tmp_path / "run.json")
+    assert [answer.text for answer in run.unpaired["off"]] == [" #### ck"] * 2
+    assert "the on server failed" in summary_document(Summary([run])).text()
 
 
 @pytest.mark.parametrize(
@@ -141,6 +191,9 @@ def test_a_server_that_never_comes_up_is_an_error_with_its_log(
         ("uncounted", "no count"),
         ("cache", "8 prompt tokens came from its cache"),
         ("hang", "Timeout"),
+        ("pings", "Timeout"),
+        ("endless", "ran on past max_tokens"),
+        ("infinite", "usage is impossible"),
     ],
 )
 def test_a_failure_mid_run_is_an_error_and_the_finished_rounds_stay(
@@ -148,13 +201,21 @@ def test_a_failure_mid_run_is_an_error_and_the_finished_rounds_stay(
 ):
     on = mock("--fault", fault, "--after", FIRST_ROUND + 1)
     with pytest.raises(FusedlibError, match=f"(?s)on server failed a request.*{said}"):
-        compare(mock(), on, rounds=6, timeout=1 if fault == "hang" else 30)
-    runs = load_run(tmp_path / "run.json").serving[0].runs
-    assert 0 < len(runs["on"]) == len(runs["off"]) < 6
+        compare(mock(), on, rounds=6, timeout=1 if said == "Timeout" else 30)
+    run = load_run(tmp_path / "run.json")
+    assert 0 < len(run.serving[0].runs["on"]) == len(run.serving[0].runs["off"]) < 6
+    speed = Summary([run]).models[0].speed
+    assert speed.verdict == "not comparable"
+    assert speed.reasons[0].startswith("The study broke off: the on server failed a request")
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "raised"),
+    [
+        (signal.SIGINT, KeyboardInterrupt),
+        (signal.SIGTERM, SystemExit),
+        (signal.SIGQUIT, SystemExit),
+    ],
 )
 def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
     mock, compare, tmp_path, number, raised
@@ -167,6 +228,7 @@ def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
 
     ended, start = threading.Event(), time.monotonic()
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    quit_before = signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     threading.Thread(target=interrupt).start()
     try:
         with pytest.raises(raised):
@@ -174,6 +236,7 @@ def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
     finally:
         ended.set()
         signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGQUIT, quit_before)
     assert time.monotonic() - start < 30
     assert load_run(tmp_path / "run.json").serving[0].runs["on"]
 
@@ -188,13 +251,14 @@ def test_no_key_reaches_the_run_file_the_logs_the_error_or_the_report(
 ):
     keys = {
         name: f"k{name}-9f3a7c"
-        for name in ("option", "env", "own", "flag", "json", "login", "query")
+        for name in ("option", "env", "own", "flag", "json", "login", "query", "header", "bare")
     }
-    monkeypatch.setenv("MOCK_HF_TOKEN", keys["env"])
+    monkeypatch.setenv("MOCK_TOKEN_READ", keys["env"])
     off = running().replace("//", f"//me:{keys['login']}@") + f"?key={keys['query']}"
     flags = [f"--api-key={keys['flag']}", "--extra", json.dumps({"hf_token": keys["json"]})]
+    flags = [keys["bare"], *flags, "--header", f"Authorization: Basic {keys['header']}"]
     on = mock(*flags, "--fault", "refuse", "--after", FIRST_ROUND + 1)
-    arguments = ["--off", off, f"--on=MOCK_API_KEY={keys['own']} {on}", "--api-key", keys["option"]]
+    arguments = ["--off", off, f"--on=MOCK_KEY_2={keys['own']} {on}", "--api-key", keys["option"]]
     arguments += [
         "--together",
         "--scale",
@@ -213,11 +277,12 @@ def test_no_key_reaches_the_run_file_the_logs_the_error_or_the_report(
     assert "Wrote what finished" in result.output
     files = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
     assert sorted(files) == ["r.json", "r.on.log"]
-    assert "'MOCK_HF_TOKEN': '***'" in files["r.on.log"]
+    assert "'MOCK_TOKEN_READ': '***'" in files["r.on.log"]
     report = summary_document(Summary([load_run(tmp_path / "out/r.json")])).markdown()
     assert "fusedlib servers" in report
     written = "".join([*files.values(), report, result.output, str(result.exception)])
     assert [name for name, key in keys.items() if key in written] == []
+    assert str(tmp_path.parent) not in files["r.json"] + report
 
 
 def test_a_wrong_key_is_an_error_at_once_that_does_not_repeat_it(running, compare):
@@ -232,14 +297,26 @@ def test_a_wrong_key_is_an_error_at_once_that_does_not_repeat_it(running, compar
     ("command", "shown"),
     [
         ("serve --api-key one1 two2 --port 80", "serve --api-key *** *** --port 80"),
-        ('serve --hf-token "it\'s"', 'serve --hf-token "***"'),
-        ("serve --hf-token a\\'b", "serve --hf-token '***'"),
-        ("bash -c 'env HF_TOKEN=abcd serve'", "bash -c 'env HF_TOKEN=*** serve'"),
+        ('serve --hf-token "it\'s" -uname:word --pin=123456', "serve --hf-token *** *** --pin=***"),
+        ("bash -c 'env HF_TOKEN_READ=abcd serve'", "bash -c 'env HF_TOKEN_READ=*** serve'"),
+        ("A_2=abc /home/al/bin/vllm serve /home/al/m key", "A_2=*** .../vllm serve .../m ***"),
+        ("vllm serve s3://al:word@b/m --x QUJD_A== -m a b", "vllm serve *** --x *** -m a ***"),
+        ("""serve -cc '{"a": "word", "b": true}'""", """serve -cc '{"a": "***", "b": true}'"""),
+        ("https://al:word@gpu7.corp:8000/abc?k=v", "https://***:8000"),
+        (
+            "fusedlib servers --off http://127.0.0.1:80/v1 --api-key=abc --out /home/al/r.json",
+            "fusedlib servers --off http://127.0.0.1:80 --api-key=*** --out .../r.json",
+        ),
         ("serve --tokenizer t5 --max-num-batched-tokens 8192", None),
+        (
+            "fusedlib servers --concurrency 1,8 --on 'FUSEDLIB_FUSIONS=rope,all VLLM_USE_X=1 "
+            "vllm serve Qwen/Qwen3-8B -tp 2 --port {port} -cc.custom_ops+=+rotary_embedding'",
+            None,
+        ),
     ],
 )
-def test_a_command_loses_its_keys_and_nothing_else(command, shown):
-    assert Secrets([command]).hide_command(command) == (shown or command)
+def test_a_command_keeps_only_what_is_known_to_be_harmless(command, shown):
+    assert harmless(command) == (shown or command)
 
 
 @pytest.mark.parametrize(
@@ -252,6 +329,8 @@ def test_a_command_loses_its_keys_and_nothing_else(command, shown):
         ({"parts": ["logits"]}, "parts"),
         ({"fusion": "softmax"}, "fusion"),
         ({"rounds": 0}, "rounds"),
+        ({"concurrency": [0]}, "concurrency"),
+        ({"concurrency": [8], "prompts": 2}, "cannot fill"),
         ({"timeout": float("nan")}, "timeout"),
         ({"round": 3}, "round is not an option"),
         ({"seed": 2**32}, "seed"),

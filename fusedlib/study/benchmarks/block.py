@@ -14,7 +14,7 @@ from torch.nn import functional
 from fusedlib import ops
 from fusedlib.arguments import count
 from fusedlib.errors import FusedlibError, InputError, Unavailable
-from fusedlib.evidence.files import check_new
+from fusedlib.evidence.files import reserved
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import OURS, Bench, Timing
 from fusedlib.evidence.run import Run
@@ -110,22 +110,21 @@ def measure_block(
     if not sizes or sizes[-1] > MAX_TOKENS:
         raise InputError(f"tokens must be one or more counts up to {MAX_TOKENS}; got {sizes}")
     jobs = min(count("jobs", jobs, 1), len(sizes))
-    if out:
-        check_new(out)
-    usable = torch.cuda.is_available() and not torch.version.hip and not interpreted()
-    if not usable or torch.cuda.get_device_capability() < (8, 9):
-        raise Unavailable("timing the block needs an NVIDIA GPU with FP8 (compute capability 8.9)")
-    work = partial(_time_sizes, options)
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        others = pool.map(work, [sizes[i::jobs] for i in range(1, jobs)])
-        shares = [work(sizes[::jobs]), *others]
-    timings = sorted((timing for share in shares for timing in share), key=lambda t: t.tokens)
-    with gpu_turn(timed=True):
-        bench = Bench(copy_bandwidth(15), timings)
-    made = environment(command or f"measure_block(FusionPass().options, {sizes})", 0)
-    run = Run(NAME, made, {name: str(built_in_hash(name)) for name in SITES}, bench=bench)
-    if out:
-        run.save(out)
+    with reserved(out):
+        usable = torch.cuda.is_available() and not torch.version.hip and not interpreted()
+        if not usable or torch.cuda.get_device_capability() < (8, 9):
+            raise Unavailable("timing the block needs an NVIDIA GPU with FP8 (capability 8.9)")
+        work = partial(_time_sizes, options)
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            others = pool.map(work, [sizes[i::jobs] for i in range(1, jobs)])
+            shares = [work(sizes[::jobs]), *others]
+        timings = sorted((timing for share in shares for timing in share), key=lambda t: t.tokens)
+        with gpu_turn(timed=True):
+            bench = Bench(copy_bandwidth(15), timings)
+        made = environment(command or f"measure_block(FusionPass().options, {sizes})", 0)
+        run = Run(NAME, made, {name: str(built_in_hash(name)) for name in SITES}, bench=bench)
+        if out:
+            run.save(out)
     return run
 
 

@@ -10,7 +10,7 @@ import torch
 
 from fusedlib.arguments import count
 from fusedlib.errors import Unavailable
-from fusedlib.evidence.files import check_new
+from fusedlib.evidence.files import reserved
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import COMPILED, LAYOUTS, OURS, Bench
 from fusedlib.evidence.run import Run
@@ -45,17 +45,18 @@ def measure_layouts(
 ) -> Run:
     """Time each op as a function and as a graph that torch.compile made of it."""
     sizes, jobs = sorted({count("tokens", size, 1) for size in tokens}), count("jobs", jobs, 1)
-    if out:
-        check_new(out)
-    if not torch.cuda.is_available() or interpreted():
-        raise Unavailable("timing needs a GPU")
-    timings = bench(list(points(sizes)), jobs)
-    with gpu_turn(timed=True):
-        measured = Bench(copy_bandwidth(ROUNDS), timings)
-    made = environment(command or f"measure_layouts({sizes})", 0)
-    run = Run(LAYOUTS, made, {name: str(built_in_hash(name)) for name in _SHAPES}, bench=measured)
-    if out:
-        run.save(out)
+    with reserved(out):
+        if not torch.cuda.is_available() or interpreted():
+            raise Unavailable("timing needs a GPU")
+        timings = bench(list(points(sizes)), jobs)
+        with gpu_turn(timed=True):
+            measured = Bench(copy_bandwidth(ROUNDS), timings)
+        made = environment(command or f"measure_layouts({sizes})", 0)
+        run = Run(
+            LAYOUTS, made, {name: str(built_in_hash(name)) for name in _SHAPES}, bench=measured
+        )
+        if out:
+            run.save(out)
     return run
 
 

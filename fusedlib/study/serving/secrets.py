@@ -1,52 +1,72 @@
-"""Finding the keys that a study is given, to keep them out of everything that it writes."""
+"""Recording only what is known to be harmless in a command, and hiding the rest in its log."""
 
 import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from pathlib import PurePath
 from urllib.parse import quote, unquote
+
+from fusedlib.evidence.privacy import without_paths
 
 HIDDEN = "***"
 
-_NAME = r"(?<![a-z])(?:(?:api|access)?_?keys?|token|secret|passw(?:or)?d|credentials?|auth\w*)"
-_NAMED = re.compile(rf"{_NAME}$", re.IGNORECASE)
-_IN_JSON = re.compile(rf"""{_NAME}["']\s*:\s*\[?["']([^"']+)""", re.IGNORECASE)
+_ALWAYS = re.compile(r"|[01]|true|false|\{port\}|localhost|127\.0\.0\.1|0\.0\.0\.0", re.IGNORECASE)
+_PROGRAM = re.compile(r"fusedlib|vllm|sglang|serve|python[\d.]*|uv|run|env|exec|(ba|z)?sh")
+_OPTION = re.compile(r"--[a-z][a-z\d_.+-]*|-[a-zA-Z]{1,2}\d?(\.[a-z\d_.+]+)?")
+_NAMES_A_SETTING = re.compile(
+    r"model(-path)?|served-model-name|tokenizer|quantization|load-format|[mq]|(.*-)?dtype"
+    r"|.*-backend|(cc|(compilation|kernel|attention|speculative)-config)(\..*)?|hf-overrides"
+)
+_NAMES_A_NUMBER = re.compile(
+    r"port|seed|[tpde]p|(max|num)-.*|.*-(size|len|length|bytes|utilization|fraction(-static)?)"
+    r"|.*-visible-devices|.*-num-threads"
+)
+_PLAIN = re.compile(r"(?!.*://)[\w.,/+~-]+")
+_URL = re.compile(r"(https?)://(?:.*@)?([^:/?#]*)(:\d+(?=[/?#]|$))?.*", re.IGNORECASE | re.DOTALL)
+_JSON_VALUE = re.compile(r""""(?:[^"\\]|\\.)*"(\s*:)?""")
 _IN_LOG = re.compile(
-    r"""(api[-_]?keys?["']?\s*[:=]\s*|bearer\s+)(\[[^\]]*\]|"[^"]*"|'[^']*'|[^\s,]+)""",
+    r"""((?:api[-_]?keys?|authorization)["']?\s*[:=]\s*(?:(?:basic|bearer)\s+)?|bearer\s+)"""
+    r"""(\[[^\]]*\]|"[^"]*"|'[^']*'|[^\s,]+)""",
     re.IGNORECASE,
 )
-_URL = re.compile(r"""\w+://[^\s"']+""")
-_SHORTEST_GUESSED = 8
-"""A shorter value in the environment or a query is a switch, such as 1 or true."""
+_SEPARATORS = re.compile(r"""[\s"',;:=@?&#{}\[\]]+""")
+_SHORTEST_GIVEN, _SHORTEST_INHERITED = 4, 8
+"""A shorter value is a switch or a count, whose removal would only garble a log."""
 
 
 class Secrets:
-    """The keys in the environment, and in commands and URLs."""
+    """Whatever the environment, commands and URLs hold that is not known to be harmless."""
 
-    def __init__(self, texts: Iterable[str] = (), keys: Iterable[str | None] = ()) -> None:
-        found = {key for key in keys if key}
-        for name, text in os.environ.items():
-            if _NAMED.search(name) and len(text) >= _SHORTEST_GUESSED:
-                found.add(text)
-            found.update(key for key in _in_urls(text) if len(key) >= _SHORTEST_GUESSED)
-        for text in texts:
-            found.update(_in_words(words(text)))
-        forms = (str, quote, lambda key: json.dumps(key)[1:-1], lambda key: repr(key)[1:-1])
+    def __init__(self, commands: Iterable[str] = (), keys: Iterable[str | None] = ()) -> None:
+        given: list[str] = []
+        shown = " ".join(_redact(command, given) for command in commands)
+        pieces = [piece for text in given for piece in (text, *_SEPARATORS.split(text))]
+        found = {piece for piece in pieces if len(piece) >= _SHORTEST_GIVEN}
+        for text in os.environ.values():
+            parts = [text, *re.findall(r"[:=/]([^:=/@&\s]+)(?=[@&]|$)", text) * ("://" in text)]
+            if not (text.startswith("/") and os.path.lexists(text.partition(":")[0])):
+                found |= {part for part in parts if len(part) >= _SHORTEST_INHERITED}
+        harmless = set(_SEPARATORS.split(shown))
+        found = {text for text in found - harmless if not _ALWAYS.fullmatch(text)}
+        found |= {key for key in keys if key}
+        forms = (str, quote, unquote, lambda key: json.dumps(key)[1:-1], lambda k: repr(k)[1:-1])
         written = {form(line) for key in found for line in key.splitlines() for form in forms}
-        self._keys = sorted(filter(None, written), key=len, reverse=True)
+        patterns = [
+            re.escape(key) if len(key) >= _SHORTEST_INHERITED else rf"(?<!\w){re.escape(key)}(?!\w)"
+            for key in sorted(filter(str.strip, written), key=len, reverse=True)
+        ]
+        self._pattern = re.compile("|".join(patterns) or "(?!)")
 
     def hide(self, text: str) -> str:
-        for key in self._keys:
-            text = text.replace(key, HIDDEN)
-        return _IN_LOG.sub(rf"\1{HIDDEN}", text)
+        """A server's output, which may repeat its command, its environment or a request."""
+        return _IN_LOG.sub(rf"\1{HIDDEN}", self._pattern.sub(HIDDEN, text))
 
-    def hide_command(self, command: str) -> str:
-        """The command as typed, less its keys. If quoting splits one, it is quoted afresh."""
-        hidden = self.hide(command)
-        given = words(hidden)
-        clean = [self.hide_command(word) if word != hidden else word for word in given]
-        return hidden if clean == given else shlex.join(clean)
+
+def harmless(command: str) -> str:
+    """A command or a URL as it may be shared: any word that could be a key becomes HIDDEN."""
+    return _redact(command, [])
 
 
 def words(command: str) -> list[str]:
@@ -57,28 +77,64 @@ def words(command: str) -> list[str]:
         return command.split()
 
 
-def _in_words(command: list[str]) -> Iterator[str]:
-    option = ""
-    for word in command:
-        name, assigns, given = word.partition("=")
-        if word.startswith("--"):
-            option = name
-        elif _NAMED.search(option):  # --api-key takes several
-            yield word
-        if assigns and _NAMED.search(name) and re.fullmatch(r"[\w.-]+", name):
-            yield given
-        yield from _IN_JSON.findall(word)
-        yield from _in_urls(word)
-        if (inner := words(word))[1:]:  # a command within a command, as after bash -c
-            yield from _in_words(inner)
+def _redact(command: str, hidden: list[str]) -> str:
+    """The harmless form. What it leaves out is added to `hidden`."""
+    shown, programs, option = [], [], ""
+    for word in words(command):
+        name, equals, value = word.partition("=")
+        variable = r"[A-Z][A-Z\d]*_\w*" if programs else r"[A-Za-z_]\w*"
+        if _OPTION.fullmatch(name):
+            option = name.lstrip("-").replace("_", "-")
+            text = name + equals + _value(option, value, programs, hidden) if equals else word
+        elif equals and option in ("", "e", "env") and re.fullmatch(variable, name):
+            text = f"{name}={_value(name.lower().replace('_', '-'), value, [], hidden)}"
+        elif programs[:1] != ["fusedlib"] and _runs(word, programs):
+            programs.append(PurePath(word).name)
+            text, option = _path(word), ""
+        else:
+            served = not option and programs[-2:] in (["vllm", "serve"], ["sglang", "serve"])
+            text = _value("model" if served else option, word, programs, hidden)
+            option = option if text == HIDDEN else "?"  # a setting takes one value, a key several
+        shown.append(shlex.quote(text) if re.search(r"[^\w@%+=:,./*{}~-]", text) else text)
+    return " ".join(shown)
 
 
-def _in_urls(text: str) -> Iterator[str]:
-    for found in _URL.findall(text):
-        login = found.partition("://")[2].rpartition("@")[0]
-        key = login.partition(":")[2] or login
-        yield from (key, unquote(key))
-        for pair in found.partition("?")[2].split("&"):
-            name, _, key = pair.partition("=")
-            if _NAMED.search(name) or len(key) >= _SHORTEST_GUESSED:
-                yield from (key, unquote(key))
+def _runs(word: str, programs: list[str]) -> bool:
+    """Whether the word is a command's first, a well-known program or a script."""
+    known = _PROGRAM.fullmatch(PurePath(word).name) or word.endswith((".py", ".sh"))
+    return bool(_PLAIN.fullmatch(word.replace(" ", "") if word[:1] == "/" else word)) and bool(
+        known or not programs
+    )
+
+
+def _value(name: str, value: str, programs: list[str], hidden: list[str]) -> str:
+    own = programs[:1] == ["fusedlib"]
+    if (own and name in ("off", "on")) or (name == "c" and "".join(programs).endswith("sh")):
+        return _redact(value, hidden)
+    if _ALWAYS.fullmatch(value) or (_NAMES_A_NUMBER.fullmatch(name) and _is_number(value)):
+        return value
+    if (url := _URL.fullmatch(value)) and (own or not programs) and name in ("", "model"):
+        local = _ALWAYS.fullmatch(url[2])
+        hidden.append(value.replace(url[2] + (url[3] or ""), " ", 1).partition("//")[2])
+        return f"{url[1]}://{url[2] if local else HIDDEN}{url[3] or ''}"
+    setting = name == "fusedlib-fusions" or _NAMES_A_SETTING.fullmatch(name)
+    if (own and name != "api-key") or (setting and _PLAIN.fullmatch(value.replace(" ", ""))):
+        return _path(value)
+    if setting and value.startswith("{") and not re.search(r"[^\s\d.,:{}\[\]]", _skeleton(value)):
+        hidden += [found[0] for found in _JSON_VALUE.finditer(value) if not found[1]]
+        return _JSON_VALUE.sub(lambda found: found[0] if found[1] else f'"{HIDDEN}"', value)
+    hidden.append(value)
+    return HIDDEN
+
+
+def _is_number(value: str) -> bool:
+    return bool(re.fullmatch(r"[\d.,]+[kKmMgG]?", value))
+
+
+def _skeleton(text: str) -> str:
+    """JSON without its strings and literals."""
+    return re.sub("true|false|null", "", _JSON_VALUE.sub("", text))
+
+
+def _path(word: str) -> str:
+    return without_paths(word.replace(" ", "_") if word.startswith("/") else word)

@@ -22,15 +22,25 @@ from yarl import URL
 from fusedlib.errors import FusedlibError, InputError
 from fusedlib.evidence.files import read_text
 from fusedlib.study.serving.client import Client, RequestFailed
-from fusedlib.study.serving.secrets import Secrets, words
+from fusedlib.study.serving.secrets import Secrets, harmless, words
 
 CALLS_VARIABLE = "FUSEDLIB_CALLS_DIR"
 """Names a folder in which each worker of a plugin keeps <pid>.json: kernel launches by fusion."""
+FUSIONS_VARIABLE = "FUSEDLIB_FUSIONS"
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
 _TAIL_LINES = 20
 _GRACE_SECONDS = 30
+_CLOCK_SLACK = 0.05
+
+
+class ServerFailed(FusedlibError):
+    """`brief` says what happened without the server's own words, so a run file may hold it."""
+
+    def __init__(self, arm: str, brief: str, message: str) -> None:
+        super().__init__(message)
+        self.arm, self.brief = arm, brief
 
 
 class Server:
@@ -45,14 +55,19 @@ class Server:
         log: Path | None = None,
         api_key: str | None = None,
         model: str | None = None,
+        calls: Path | None = None,
         start_timeout: float = 1800,
         timeout: float = 600,
     ) -> None:
         self.arm, self.secrets, self.log, self.start_timeout = arm, secrets, log, start_timeout
-        self.calls: Counter[str] = Counter()
-        """What the plugins of its launches counted, once each has stopped."""
         self.launched = not re.match(r"\s*https?://", target, re.IGNORECASE)
-        self.shown = secrets.hide_command(target) if self.launched else secrets.hide(target)
+        self.shown = harmless(target)
+        self.starts = 0
+        self._calls: Counter[str] = Counter()
+        self._calls_folder, self._since = calls, 0.0
+        inherited = f"{FUSIONS_VARIABLE}={os.environ.get(FUSIONS_VARIABLE, '')} "
+        *_, switched = re.findall(rf"""{FUSIONS_VARIABLE}=["']?(\w*)""", inherited + target)
+        self._needs_plugin = bool(calls or (self.launched and switched))
         self._process: subprocess.Popen[bytes] | None = None
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         url = URL()
@@ -89,6 +104,7 @@ class Server:
 
     def start(self) -> None:
         """Launch it if it is a command, and wait until it lists its model."""
+        self.starts += 1
         if self.launched:
             self._launch()
         deadline = time.monotonic() + self.start_timeout
@@ -109,6 +125,30 @@ class Server:
         self.client.model = self.client.model or next(iter(models), None)
         if self.client.model not in models:
             raise InputError(self.secrets.hide(f"model: the {self.arm} server has only {models}"))
+
+    @property
+    def calls(self) -> Counter[str]:
+        """The kernel launches that the plugin counted, over all of this server's launches."""
+        total = self._calls.copy()
+        for path in self._call_files():
+            try:
+                total.update({name: int(n) for name, n in json.loads(read_text(path)).items()})
+            except (ValueError, TypeError, AttributeError, OverflowError) as error:
+                raise InputError(f"{path}: not a plugin's kernel counts: {error}") from None
+        return total
+
+    def require_plugin(self) -> None:
+        """Stop if fusions were asked for and nothing took them up: the arms would be the same."""
+        if self._needs_plugin and not self._call_files():
+            raise InputError(
+                f"{self.arm}: fusedlib's plugin did not load in the server, or wrote no counts to "
+                f"{CALLS_VARIABLE}. Install fusedlib in the server's environment, and list it in "
+                "VLLM_PLUGINS or SGLANG_PLUGINS if you set them"
+            )
+
+    def _call_files(self) -> list[Path]:
+        found = self._calls_folder.glob("[0-9]*.json") if self._calls_folder else []
+        return [path for path in found if path.stat().st_mtime >= self._since]
 
     @contextmanager
     def watched(self) -> Iterator[Client]:
@@ -132,9 +172,8 @@ class Server:
             process.wait()
             self._wait(_GRACE_SECONDS)  # a GPU's memory is free only once its process is gone
             self._reader.join(1)
-            with self._counts as folder:
-                for path in Path(folder).glob("[0-9]*.json"):
-                    self.calls.update(json.loads(read_text(path)))
+            with self._counts:
+                self._calls, self._calls_folder = self.calls, None
 
     def _launch(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -144,6 +183,8 @@ class Server:
         self._family: set[psutil.Process] = set()
         self._tail.clear()
         own = {name: text.replace("{port}", str(port)) for name, text in self._environment.items()}
+        self._calls_folder = Path(own.get(CALLS_VARIABLE, self._counts.name))
+        self._since = time.time() - _CLOCK_SLACK  # a folder of the user's may hold older counts
         try:
             log = self.log and self.log.open("a", encoding="utf-8", buffering=1)
             self._process = subprocess.Popen(
@@ -198,15 +239,19 @@ class Server:
         while any(map(_alive, self._family)) and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _failure(self, what: str, error: RequestFailed) -> FusedlibError:
-        lines = [f"the {self.arm} server {what}: {self.secrets.hide(str(error))[:400]}"]
+    def _failure(self, what: str, error: RequestFailed) -> ServerFailed:
+        brief = f"the {self.arm} server {what}"
+        said = self.secrets.hide(error.said)[:400]
+        lines = [": ".join(filter(None, [brief, str(error), said]))]
         if self._process:
             self._reader.join(0.5)  # a dying server's last words
             with suppress(subprocess.TimeoutExpired):  # its output closes just before it exits
-                lines.append(f"It exited with status {self._process.wait(0.5)}.")
+                status = self._process.wait(0.5)
+                brief += f" and exited with status {status}"
+                lines.append(f"It exited with status {status}.")
             lines.append(f"The last lines of {self.log or 'its log'}:")
             lines += [f"  {line}" for line in list(self._tail) or ["(it wrote none)"]]
-        return FusedlibError("\n".join(lines))
+        return ServerFailed(self.arm, brief, "\n".join(lines))
 
 
 def _alive(process: psutil.Process) -> bool:

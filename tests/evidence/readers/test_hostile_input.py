@@ -78,7 +78,7 @@ def test_a_source_that_is_none_is_an_input_error(source):
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(files.MAX_BYTES + 1)
-    with pytest.raises(InputError, match="limit of 256 MiB"):
+    with pytest.raises(InputError, match="limit of 64 MiB"):
         audit(tmp_path / "huge.json")
 
 

@@ -1,0 +1,24 @@
+"""Keeping a machine's paths, users and host names out of what gets shared."""
+
+import re
+
+_PATH = re.compile(
+    r"""(?:(?<![\w.~/<)\]}*\\-])/(?!v1/)|file:///|(?<!\w)[A-Za-z]:[\\/]+)"""
+    r"""((?:[^\W\d][\w.@+~-]*|\.\w[\w.-]*)[\\/]+[\w.@+~-][\w.@+~\\/-]*)"""
+)
+_LOGIN = re.compile(r"(?<![\w.-])[^\W\d][\w.-]*@(?!\d+(?![\w.]))\w[\w.-]+(?:(?::|\s)[^\s$#]*[$#])?")
+
+
+def without_paths(text: str) -> str:
+    """Each absolute path cut to its last name, which a home folder does not keep."""
+
+    def shorten(path: re.Match[str]) -> str:
+        *parents, name = re.split(r"[\\/]+", path[1].rstrip("\\/"))
+        return "~" if parents[-1].lower() in ("home", "users") else f".../{name}"
+
+    return _PATH.sub(shorten, text)
+
+
+def anonymous(text: str) -> str:
+    """The text without absolute paths, and without the user@host of a shell prompt."""
+    return without_paths(_LOGIN.sub("...", text))
