@@ -17,7 +17,7 @@ from fusedlib import __version__
 from fusedlib.arguments import check_choice
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import reserved
-from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.fingerprint import built_in_hashes
 from fusedlib.evidence.metrics import Reply
 from fusedlib.evidence.model_records import CHAIN, MODEL_STUDIES, Answer, Scores, Serving, Subject
 from fusedlib.evidence.privacy import without_paths
@@ -186,7 +186,7 @@ class _Study:
             serving=serving,
             scores=[Scores(subject, *self.answers.values())] if paired else [],
             unpaired={} if paired else dict(self.answers),
-            kernel_hashes={name: found for name in ran if (found := built_in_hash(name))},
+            kernel_hashes=built_in_hashes(ran),
         )
         if self.out:
             self.run.save(self.out)
