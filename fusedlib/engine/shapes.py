@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from fusedlib.errors import InputError
-from fusedlib.fusions.architecture import heads_per_rank, per_rank
-from fusedlib.fusions.configs import model_names, read_config
+from fusedlib.models import model_names, read_config
+from fusedlib.models.model import heads_per_rank, per_rank
 
 __all__ = ["cut", "model_config", "model_names"]
 

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from fusedlib.arguments import count
 from fusedlib.errors import InputError
-from fusedlib.fusions import configs
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.judges import Finding
+from fusedlib.models import Model, configs
 from fusedlib.peers import Adapter
 
 Inputs = dict[str, Any]
@@ -61,7 +60,7 @@ class Fusion:
     """The inputs that a model may keep in a wider dtype than its activations."""
     variants: Sequence[Case] = ()
     """Further options and sizes, which are only checked."""
-    cases_for: Callable[[Architecture], Mapping[str, Mapping[str, Any]]] | None = None
+    cases_for: Callable[[Model], Mapping[str, Mapping[str, Any]]] | None = None
     """The params of any model's cases, by label."""
     odd_sizes: Mapping[str, Any] = field(default_factory=dict)
     """Params that replace a case's own to give sizes that no vector width divides."""
@@ -139,7 +138,7 @@ class Fusion:
                 raise InputError(f"tensor_parallel is {ranks}, but the case is {name!r}")
             ranks, label = int(stated[1]), label[stated.end() :]
         model = source + f" TP {ranks}" * (ranks > 1)
-        made = self.cases_for(Architecture(source, ranks))
+        made = self.cases_for(Model(source, ranks))
         if not made:
             raise InputError(f"{source}: its config gives {self.name} no case")
         cases = [Case(model, params, words) for words, params in made.items()]

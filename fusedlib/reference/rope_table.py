@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError
+from fusedlib.models import Model
 
 Scaling = Mapping[str, Any]
 
@@ -48,34 +49,27 @@ def rope_table_for(
     """
     if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
         raise InputError(f"config must be a transformers config or a dict, not {config!r}")
-    given = config if isinstance(config, Mapping) else config.to_dict()
-    fields = {key: value for key, value in given.items() if value is not None}
-    scaling = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    if not isinstance(scaling, Mapping):
-        raise InputError(f"config: its rope_scaling must be a dict, not {scaling!r}")
-    scaling = {key: value for key, value in scaling.items() if value is not None}
-    context = int(_positive(fields, "max_position_embeddings", owner="config"))
-    original = fields.get("original_max_position_embeddings")
-    original = original or scaling.get("original_max_position_embeddings", context)
+    model = Model(config if isinstance(config, Mapping) else config.to_dict())
+    return model_table(model, max_positions, device)
+
+
+def model_table(
+    model: Model, max_positions: int | None = None, device: torch.device | str | None = None
+) -> Tensor:
+    rotary_dim, scaling = model.rotary_dim, model.rope
+    context = int(model.number("max_position_embeddings"))
+    key = "original_max_position_embeddings"
+    original = _positive(scaling | {key: model.written.get(key) or scaling.get(key, context)}, key)
 
     kind = _kind(scaling)
     if kind == "yarn":
         scaling.setdefault("factor", context / original)
     # transformers stretches dynamic NTK from max_position_embeddings, whatever the dict says.
-    scaling["original_max_position_embeddings"] = context if kind == "dynamic" else original
+    scaling[key] = context if kind == "dynamic" else original
     if max_positions is None:
         stretch = _positive(scaling, "factor") if kind in ("linear", "yarn") else 0
         max_positions = max(context, int(original * stretch))
-
-    head_dim = fields.get("qk_rope_head_dim") or fields.get("head_dim")
-    if not head_dim:
-        heads = _positive(fields, "num_attention_heads", owner="config")
-        head_dim = _positive(fields, "hidden_size", owner="config") // heads
-    share = scaling.get("partial_rotary_factor", fields.get("partial_rotary_factor"))
-    # GPT-NeoX, GPT-J and MiniMax have their own names for these.
-    rotary_dim = fields.get("rotary_dim") or int(head_dim * (share or fields.get("rotary_pct", 1)))
-    base = fields.get("rope_theta", fields.get("rotary_emb_base"))
-    return rope_table(rotary_dim, max_positions, base, scaling, device)
+    return rope_table(rotary_dim, max_positions, None, scaling, device)
 
 
 def _kind(scaling: Scaling) -> str:
@@ -98,12 +92,10 @@ def _base(base: float | None, scaling: Scaling) -> float:
     return stated
 
 
-def _positive(
-    fields: Scaling, key: str, default: float | None = None, owner: str = "scaling"
-) -> float:
+def _positive(fields: Scaling, key: str, default: float | None = None) -> float:
     value = fields.get(key, default)
     if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise InputError(f"{owner}: {key} must be a positive number, not {value!r}")
+        raise InputError(f"scaling: {key} must be a positive number, not {value!r}")
     return value
 
 
@@ -134,11 +126,12 @@ def _dynamic(dim: int, base: float, scaling: Scaling, length: int) -> tuple[Tens
 def _llama3(dim: int, base: float, scaling: Scaling, length: int) -> tuple[Tensor, float]:
     """Pairs that turn often within the original context stay; slow ones are stretched."""
     low, high = _positive(scaling, "low_freq_factor"), _positive(scaling, "high_freq_factor")
-    if high <= low:
-        raise InputError(f"scaling: high_freq_factor {high} must exceed low_freq_factor {low}")
+    if high < low:
+        raise InputError(f"scaling: high_freq_factor {high} is below low_freq_factor {low}")
     plain = _frequencies(dim, base)
     turns = _positive(scaling, "original_max_position_embeddings") / (math.tau / plain)
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    # Llama 4's factors are equal, so that its ramp is a step.
+    kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns >= low).float()
     return (1 - kept) * plain / _positive(scaling, "factor") + kept * plain, 1.0
 
 

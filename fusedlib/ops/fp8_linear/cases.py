@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
+from fusedlib.models import Model
 from fusedlib.ops.fp8_linear import fp8_linear, reference
 from fusedlib.reference.formats import BLOCK
 
@@ -87,19 +87,10 @@ def _case(
     return Case(model, sizes | params, label + ", blocks" * blocks)
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     """Attention's first and last GEMM, and the dense MLP's two. Experts use a grouped GEMM."""
-    heads, hidden = model.heads, model.hidden
-    if latents := model.latents:
-        query = heads.query * (latents.unrotated + latents.rotary)
-        query = model.size("q_lora_rank", default=query)
-        gemms = [("latents", query + latents.key_value + latents.rotary, hidden, False)]
-        attended = heads.query * model.size("v_head_dim")
-    else:
-        queries = heads.query * (1 + model.gated_attention)
-        gemms = [("qkv", (queries + 2 * heads.key) * heads.width, hidden, False)]
-        attended = heads.query * heads.width
-    gemms.append(("output", hidden, attended, False))
+    hidden = model.hidden
+    gemms = [(label, *shape, False) for label, shape in model.projections.items()]
     if inner := model.mlp_widths.get(""):
         gemms += [("gate and up", inner, hidden, True)] * model.swiglu
         gemms.append(("down", hidden, inner, False))

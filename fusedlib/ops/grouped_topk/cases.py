@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
 from fusedlib.fusions.judges import Finding
+from fusedlib.models import Model
 from fusedlib.ops.grouped_topk import grouped_topk, reference
 from fusedlib.ops.grouped_topk.reference import expert_scores, group_scores
 
@@ -126,7 +126,7 @@ def _case(
 _V3: dict[str, Any] = {"num_groups": 8, "topk_groups": 4, "scale": 2.5}
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     params = model.routing
     if params.pop("biased"):
         params["bias_mean"] = 0.0

@@ -8,8 +8,8 @@ import torch
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
+from fusedlib.models import Model
 from fusedlib.ops.mla_norm_quant import mla_norm_quant, reference
 
 
@@ -55,7 +55,7 @@ def _case(quant: str, note: str = "", **params: Any) -> Case:
     return Case("DeepSeek-R1", {"quant": quant, **params}, f"{quant} {note}".strip())
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     if not (latents := model.latents):
         raise model.lacks("MLA", "its config has no kv_lora_rank")
     if not model.get("q_lora_rank"):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
+from fusedlib.models import Model
 from fusedlib.ops.qk_norm_rope import qk_norm_rope, qk_norm_rope_, reference
 from fusedlib.ops.rope.cases import angle_bytes, angles, judge_heads
 
@@ -59,7 +59,7 @@ def _case(model: str, q_heads: int, kv_heads: int, label: str = "", **params: An
     return Case(model, {"q_heads": q_heads, "kv_heads": kv_heads, **params}, label)
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     if not model.qk_norm:
         raise model.lacks("QK-norm", "no RMSNorm of each query and key head comes before its RoPE")
     heads = {"q_heads": model.heads.query, "kv_heads": model.heads.key}

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import (
     Fusion,
     Inputs,
@@ -20,6 +19,7 @@ from fusedlib.fusions.fusion import (
     quant_case,
     quant_scales,
 )
+from fusedlib.models import Model
 from fusedlib.ops.rms_norm_quant import reference, rms_norm_quant
 from fusedlib.paths import DATA
 
@@ -67,7 +67,7 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     return judges.quantized(result, want, inputs)
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     return fp8_formats(width=model.hidden, eps=model.eps)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
+from fusedlib.models import Model
 from fusedlib.ops.rope import reference, rope, rope_
 from fusedlib.reference.rope_table import rope_table
 
@@ -102,11 +102,11 @@ _DEEPSEEK |= {"mscale": 0.707, "mscale_all_dim": 0.707}
 _MLA: dict[str, Any] = {"head_dim": 64, "rotary_dim": 64, "style": "gptj", "mla": (128, 512)}
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     params = model.rotary | {"q_heads": model.heads.query, "k_heads": model.heads.key}
     if latents := model.latents:
         params |= {"k_heads": 1, "mla": (latents.unrotated, latents.key_value)}
-    return {"": params | {"base": model.number("rope_theta", "rotary_emb_base", default=1e4)}}
+    return {"": params | {"base": model.rope["rope_theta"]}}
 
 
 FUSION = Fusion(

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
+from fusedlib.models import Model
 from fusedlib.ops.rope.cases import angle_bytes, angles, judge_heads
 from fusedlib.ops.rope_cache import reference, rope_cache_
 from fusedlib.ops.rope_cache.reference import write_cache
@@ -103,7 +103,7 @@ _SMALL: dict[str, Any] = {"head_dim": 64, "rotary_dim": 64}
 _MLA: dict[str, Any] = _SMALL | {"style": "gptj", "layout": "latent"}
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     params = {"q_heads": model.heads.query, "kv_heads": model.heads.key} | model.rotary
     if latents := model.latents:
         if latents.key_value % latents.rotary:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusedlib import peers
 from fusedlib.fusions import judges
-from fusedlib.fusions.architecture import Architecture
 from fusedlib.fusions.fusion import Fusion, Inputs, fp8_formats, nbytes, quant_case, quant_scales
+from fusedlib.models import Model
 from fusedlib.ops.silu_mul_quant import reference, silu_mul_quant
 
 
@@ -41,9 +41,8 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     return judges.quantized(result, want, inputs)
 
 
-def cases_for(model: Architecture) -> dict[str, dict[str, Any]]:
-    if not model.swiglu or not model.mlp_widths:
-        raise model.lacks("SwiGLU", "its config has no intermediate_size with a hidden_act of silu")
+def cases_for(model: Model) -> dict[str, dict[str, Any]]:
+    model.trait("swiglu")
     formats = (fp8_formats(kind, width=width) for kind, width in model.mlp_widths.items())
     return {label: params for cases in formats for label, params in cases.items()}
 

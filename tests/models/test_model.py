@@ -9,8 +9,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 import fusedlib as fl
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.fusions.architecture import Architecture
-from fusedlib.fusions.configs import read_config
+from fusedlib.models import Model, read_config
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import backend_kernels, check_one
@@ -109,7 +108,7 @@ def test_heads_are_split_and_key_heads_copied_wherever_they_are_stated(saved, co
 )
 def test_the_mlps_are_as_wide_as_transformers_builds_them(saved, config, widths):
     halves = {kind: width // 2 for kind, width in widths.items()}
-    assert Architecture(saved(config), 2).mlp_widths == halves
+    assert Model(saved(config), 2).mlp_widths == halves
 
 
 @pytest.mark.parametrize(("kind", "outputs"), [("gemma4_text", 4096), ("qwen3_next", 9216)])
@@ -127,7 +126,7 @@ def test_the_rotary_style_pairs_the_channels_that_transformers_pairs(saved, kind
     source = transformers.CONFIG_MAPPING[kind].__module__.replace("configuration_", "modeling_")
     first, quarter_turn = torch.eye(8)[None, None, :1], (torch.zeros(1, 1, 8), torch.ones(1, 1, 8))
     turned, _ = import_module(source).apply_rotary_pos_emb(first, first, *quarter_turn)
-    style = Architecture(saved({"model_type": kind})).rotary["style"]
+    style = Model(saved({"model_type": kind})).rotary["style"]
     assert turned.argmax() == {"gptj": 1, "neox": 4}[style]
 
 
@@ -146,7 +145,7 @@ def test_the_routing_gives_the_weights_of_transformers_own_router(saved, config,
         bias.zero_()
     gate = next(router.parameters()).normal_(std=0.02)
     x = torch.randn(3, gate.shape[1])
-    options = Architecture(saved(config)).routing
+    options = Model(saved(config)).routing
     assert (options.pop("experts"), options.pop("biased")) == (len(gate), True)
     weights, _ = fl.grouped_topk(x @ gate.T, **options, backend="reference")
     torch.testing.assert_close(weights, weigh(router, x).sort(descending=True)[0])

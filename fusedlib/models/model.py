@@ -1,0 +1,228 @@
+"""The sizes that one tensor-parallel rank of a model gives each op."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fusedlib.errors import InputError
+from fusedlib.models.configs import read_config
+from fusedlib.models.fields import Fields
+
+EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+EPS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
+SHARE = ("partial_rotary_factor", "rotary_pct")
+
+
+class Heads(NamedTuple):
+    query: int
+    key: int
+    width: int
+
+
+class Latents(NamedTuple):
+    """MLA's widths. `unrotated` and `rotary` are the two parts of a query head."""
+
+    key_value: int
+    unrotated: int
+    rotary: int
+
+
+class Layer(NamedTuple):
+    attention: str
+    """full_attention, sliding_attention or linear_attention."""
+    routed: bool
+
+
+class Model(Fields):
+    """A config by name, path or hub name, or its fields.
+
+    Asking for a part that the model lacks, or computes in another way than ours, is an InputError.
+    """
+
+    def __init__(
+        self, config: str | Mapping[str, Any], ranks: int = 1, known: Mapping | None = None
+    ) -> None:
+        named = isinstance(config, str)
+        self.config = read_config(config) if isinstance(config, str) else config
+        self.ranks = ranks
+        super().__init__(str(config) if named else "config", self.config, known)
+
+    @property
+    def hidden(self) -> int:
+        return self.size("hidden_size")
+
+    @property
+    def eps(self) -> float:
+        self.trait("norm")
+        return self.number(*EPS)
+
+    @property
+    def heads(self) -> Heads:
+        query = self.size("num_attention_heads")
+        key = self.size("num_key_value_heads", default=query)
+        width = self.size("head_dim") if self.get("head_dim") else self.hidden // query
+        return Heads(*heads_per_rank(query, key, self.ranks), width)
+
+    @property
+    def latents(self) -> Latents | None:
+        names = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
+        return Latents(*map(self.size, names)) if self.get(names[0]) else None
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """transformers' `rope_parameters`, whichever way the config spells them."""
+        given = self.written.get("rope_scaling") or self.written.get("rope_parameters")
+        usual = self.known.get("rope", {})
+        given = given or {key: usual[key] for key in usual if key not in ("rope_theta", *SHARE)}
+        if not isinstance(given, Mapping):
+            raise InputError(f"{self.source}: its rope_scaling must be a dict, not {given!r}")
+        if nested := [value for value in given.values() if isinstance(value, Mapping)]:
+            if nested.count(nested[0]) < len(nested):
+                raise InputError(f"{self.source}: its layers turn by different RoPE tables")
+            given = nested[0]
+        outer = {
+            "rope_theta": self.written.get("rope_theta", self.get("rotary_emb_base")),
+            SHARE[0]: self.get(*SHARE),
+        }
+        places = [{key: usual.get(key) for key in outer}, outer, given]
+        return {key: value for place in places for key, value in place.items() if value is not None}
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many channels of a head RoPE turns, which is the width of its table."""
+        self.trait("table")
+        if "rope_theta" not in self.rope:
+            raise self.lacks("RoPE", "its config has no rope_theta")
+        if self.get("qk_rope_head_dim"):
+            return self.size("qk_rope_head_dim")
+        width = self.size("head_dim") if self.get("head_dim") else self.heads.width
+        share = self.rope.get(SHARE[0], 1)
+        turned = int(width * share) if isinstance(share, int | float) and 0 < share <= 1 else 0
+        turned = self.count("rotary_dim") or turned
+        if turned % 2 or not 0 < turned <= width:
+            raise InputError(f"{self.source}: RoPE cannot turn {turned} of {width} channels")
+        return turned
+
+    @property
+    def rotary(self) -> dict[str, Any]:
+        """`head_dim`, `rotary_dim` and `style`. In MLA, the head is its rotary part alone."""
+        turned, style = self.rotary_dim, self.trait("rotary")["style"]
+        width = turned if self.latents else self.heads.width
+        return {"head_dim": width, "rotary_dim": turned, "style": style}
+
+    @property
+    def qk_norm(self) -> bool:
+        """Whether each query and key head gets an RMSNorm before RoPE."""
+        return self.trait("qk_norm")["present"]
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of attention's first GEMM and of its last."""
+        gated = self.trait("projections").get("gated", False)
+        heads, hidden = self.heads, self.hidden
+        if latents := self.latents:
+            query = self.count("q_lora_rank") or heads.query * (latents.unrotated + latents.rotary)
+            first = {"latents": (query + latents.key_value + latents.rotary, hidden)}
+            return first | {"output": (hidden, heads.query * self.size("v_head_dim"))}
+        packed = (heads.query * (1 + gated) + 2 * heads.key) * heads.width
+        return {"qkv": (packed, hidden), "output": (hidden, heads.query * heads.width)}
+
+    @property
+    def experts(self) -> int:
+        """The number of routed experts; 0 for a dense model."""
+        return count if (count := self.count(*EXPERTS)) > 1 else 0
+
+    @property
+    def routing(self) -> dict[str, Any]:
+        """`experts`, `biased`, and the keywords of grouped_topk."""
+        found = dict(self.trait("routing"))
+        scale = self.number("routed_scaling_factor", "route_scale", default=1)
+        experts = self.size(*EXPERTS) + self.count("zero_expert_num")  # LongCat's idle experts
+        found |= {"experts": experts, "top_k": self.size(*TOP_K), "scale": scale}
+        if found.pop("grouped") and (groups := self.count("n_group")) > 1:
+            found |= {"num_groups": groups, "topk_groups": self.size("topk_group")}
+        return found
+
+    @property
+    def swiglu(self) -> bool:
+        """Whether every MLP computes silu(gate) * up, with no clamp or offset."""
+        try:
+            self.trait("swiglu")
+        except InputError:
+            return False
+        return True
+
+    @property
+    def mlp_widths(self) -> dict[str, int]:
+        """The inner width of the dense MLP, under "", and of an expert, under "expert"."""
+        self.trait("mlp")
+        dense = ("intermediate_size_mlp", "intermediate_size", "ffn_hidden_size")
+        expert = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size")
+        kinds = sorted(set(self._routed())) if self.experts else [False]
+        named = {"expert" if routed else "": expert if routed else dense for routed in kinds}
+        return {
+            kind: per_rank(next(filter(self.get, names), ""), self.size(*names), self.ranks)
+            for kind, names in named.items()
+        }
+
+    @property
+    def layers(self) -> list[Layer]:
+        self.trait("layers")
+        slides = self.get("sliding_window") and self.get("use_sliding_window") is not False
+        usual = "sliding_attention" if slides else "full_attention"
+        kinds = self._each_layer("layer_types") or [usual] * self.size("num_hidden_layers")
+        for kind in kinds:
+            if kind not in ("full_attention", "sliding_attention", "linear_attention"):
+                raise InputError(f"{self.source}: fusedlib cannot count the bytes of {kind!r}")
+        return list(map(Layer, kinds, self._routed()))
+
+    def setting(self, name: str) -> Any:
+        match name:
+            case "older RoPE fields":
+                return "rope_theta" in self.written and not self.written.get("rope_parameters")
+            case "RoPE scaling":
+                return self.rope.get("rope_type", self.rope.get("type", "default")) != "default"
+            case "partial RoPE":
+                return self.rope.get(SHARE[0], 1) != 1
+            case "wide heads":
+                return self.heads.width * self.size("num_attention_heads") != self.hidden
+            case "sliding layers":
+                return "sliding_attention" in self._each_layer("layer_types")
+            case "q_lora_rank" | "sliding_window":
+                return bool(self.get(name))
+        return super().setting(name)
+
+    def _routed(self) -> list[bool]:
+        count = self.size("num_hidden_layers")
+        if not self.experts:
+            return [False] * count
+        if kinds := self._each_layer("mlp_layer_types"):
+            return [kind != "dense" for kind in kinds]
+        first = self.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+        step = self.count("decoder_sparse_step", "interleave_moe_layer_step") or 1
+        dense = set(self._listed("mlp_only_layers"))
+        return [i >= first and (i + 1) % step == 0 and i not in dense for i in range(count)]
+
+    def _each_layer(self, name: str) -> list[Any]:
+        kinds, count = self._listed(name), self.size("num_hidden_layers")
+        if kinds and len(kinds) < count:
+            raise InputError(f"{self.source}: {name} must name each of its {count} layers")
+        return kinds[:count]
+
+    def _listed(self, name: str) -> list[Any]:
+        items = self.get(name) or []
+        if not isinstance(items, list) or not all(isinstance(item, int | str) for item in items):
+            raise self._wrong((name,), "a flat list")
+        return items
+
+
+def per_rank(name: str, size: int, ranks: int) -> int:
+    if size % ranks:
+        raise InputError(f"tensor_parallel {ranks} does not divide {name}, {size}")
+    return size // ranks
+
+
+def heads_per_rank(query: int, key: int, ranks: int) -> tuple[int, int]:
+    """With fewer key heads than ranks, each rank holds a copy of one."""
+    query = per_rank("num_attention_heads", query, ranks)
+    return query, 1 if ranks % key == 0 else per_rank("num_key_value_heads", key, ranks)
