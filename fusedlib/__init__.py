@@ -25,6 +25,7 @@ _HOMES = {
     "Norm": "reference.weights",
     "rope_table": "reference.rope_table",
     "rope_table_for": "reference.rope_table",
+    "Awkward": "fusions",
     "Case": "fusions",
     "Fusion": "fusions",
     "FUSIONS": "ops.catalog",

@@ -29,6 +29,10 @@ class Check:
     """The worst error as a share of what is allowed: above 1 fails."""
     detail: str = ""
     """Where and how it failed, or why it was skipped."""
+    shape: str = ""
+    """On plain input, each argument: a tensor's dtype and shape, or an option's value."""
+    tolerance: str = ""
+    """On plain input, what the judge allows each output."""
 
 
 @dataclass(frozen=True)

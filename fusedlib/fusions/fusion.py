@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,8 @@ class Fusion:
     """The params of any model's cases, by label."""
     odd_sizes: Mapping[str, Any] = field(default_factory=dict)
     """Params that replace a case's own to give sizes that no vector width divides."""
+    awkward: Sequence["Awkward"] = ()
+    """Inputs for faults that only this op can have, beside those that every op gets."""
     in_place: Callable[..., Any] | None = None
     """A form of the op that overwrites its activations. If there is one, it is what is timed."""
     overwrites: Sequence[str] = ()
@@ -148,6 +150,63 @@ class Fusion:
 
     def _unknown(self, name: str, cases: Iterable[Case]) -> str:
         return f"case {name!r} is not one of {self.name}'s: {', '.join(c.name for c in cases)}"
+
+
+@dataclass(frozen=True)
+class Awkward:
+    """A change to a case's random inputs that exposes one kind of fault."""
+
+    name: str
+    suspect: str = ""
+    """What is probably wrong with a kernel that passes on plain input and fails on this."""
+    rows: Callable[[Tensor], Tensor] | None = None
+    """Applied to each activation."""
+    weights: Callable[[Tensor], Tensor] | None = None
+    tokens: int | None = None
+    dtype: torch.dtype | None = None
+    odd: bool = False
+    params: Mapping[str, Any] = field(default_factory=dict)
+    """These replace the case's own."""
+    edit: Callable[[Inputs], Inputs] = dict
+    """Returns arguments that replace the generated ones."""
+    builds_on: str = "plain"
+    """A kernel that fails on that input fails on this too, so `suspect` then means nothing."""
+    suits: Callable[[Case], bool] = lambda _: True
+    judge: Callable[[Fusion, Any, Inputs], Finding] | None = None
+    """A stricter test, beside the fusion's own."""
+    refusable: bool = False
+    """Raising ValueError or IndexError is a right answer too."""
+
+    def inputs(
+        self,
+        fusion: Fusion,
+        case: Case,
+        tokens: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        seed: int = 0,
+    ) -> Inputs:
+        """The same inputs on every call. The caller's random state is left alone."""
+        case = replace(case, params=self.params_for(fusion, case))
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            inputs = fusion.inputs(case, self.count(tokens), self.dtype or dtype, device)
+        return self.changed(fusion, inputs)
+
+    def changed(self, fusion: Fusion, inputs: Inputs) -> Inputs:
+        for names, change in ((fusion.activations, self.rows), (fusion.weights, self.weights)):
+            if change:
+                inputs |= {n: change(inputs[n]) for n in names if inputs.get(n) is not None}
+        return inputs | self.edit(inputs)
+
+    def params_for(self, fusion: Fusion, case: Case) -> dict[str, Any]:
+        return {**case.params, **(fusion.odd_sizes if self.odd else {}), **self.params}
+
+    def count(self, tokens: int) -> int:
+        return tokens if self.tokens is None else self.tokens
+
+    def applies(self, fusion: Fusion) -> bool:
+        return bool(fusion.odd_sizes if self.odd else fusion.weights if self.weights else True)
 
 
 def _named(name: str, cases: Iterable[Case]) -> list[Case]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.reference.formats import Quantized, spread
-from fusedlib.reference.quant import dynamic_scale, split_groups
+from fusedlib.reference.quant import dynamic_scale, format_for, quantize, split_groups
 
 ROUNDINGS = 4
 """Of the activation dtype, allowed before quantisation: at the sum, the norm and the weight."""
@@ -22,6 +22,8 @@ class Finding(NamedTuple):
     error: float
     """As a share of what is allowed: above 1 fails."""
     detail: str
+    allowed: str = ""
+    """The tolerance in words, for the report."""
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -37,8 +39,19 @@ def misshapen(name: str, got: Any, want: Tensor) -> Finding | None:
     return Finding(torch.inf, f"{name} should be {want.dtype} {list(want.shape)}, but is {found}")
 
 
-def within(name: str, got: Tensor, want: Tensor, allowed: Tensor | float) -> Finding:
-    """Elementwise distance over `allowed`. An element must be finite exactly if the oracle's is."""
+def within(
+    name: str, got: Tensor, want: Tensor, allowed: Tensor | float, words: str = ""
+) -> Finding:
+    """Elementwise distance over `allowed`. An element must be finite exactly if the oracle's is.
+
+    words: the tolerance, as the report should state it.
+    """
+    if not words:
+        bound = "a bound for each element" if isinstance(allowed, Tensor) else f"{allowed:g}"
+        words = "exact" if bound == "0" else f"within {bound}"
+    words = f"{name}: {words}"
+    if got.shape != want.shape:  # broadcasting would judge other elements
+        return Finding(torch.inf, f"{name} should be {list(want.shape)}, but is {list(got.shape)}")
     if not want.numel():
         return Finding(0.0, "")
     got, want = got.double(), want.double()
@@ -48,7 +61,7 @@ def within(name: str, got: Tensor, want: Tensor, allowed: Tensor | float) -> Fin
     share = torch.where(got.isfinite() | want.isfinite(), share, 0)
     worst = float(share.max())
     if worst <= 1:
-        return Finding(worst, "")
+        return Finding(worst, "", words)
     where = tuple(int(i) for i in torch.unravel_index(share.argmax(), share.shape))
     wrong = (share > 1).nonzero()
     extent = ", ".join(f"{int(axis.min())}:{int(axis.max()) + 1}" for axis in wrong.T)
@@ -56,18 +69,46 @@ def within(name: str, got: Tensor, want: Tensor, allowed: Tensor | float) -> Fin
         worst,
         f"{name}{list(where)} is {got[where]:.6g}, not {want[where]:.6g}; "
         f"{len(wrong)} of {share.numel()} elements are wrong, all within [{extent}]",
+        words,
     )
 
 
 def close(
     name: str, got: Any, want: Tensor, roundings: float, size: Tensor | None = None
 ) -> Finding:
-    """A float output within so many roundings of `size`, by default its own magnitude."""
+    """A float output within so many roundings of `size`, by default its own magnitude.
+
+    One rounding of FP8 is as large as the fault of truncating, so `codes` judges 8-bit outputs.
+    Wider integers must be equal.
+    """
+    if want.itemsize == 1 and want.dtype.is_signed:
+        return codes(name, got, want)
     if finding := misshapen(name, got, want):
         return finding
+    if not want.is_floating_point():
+        return within(name, got, want, 0.0)
     size = want.double().abs() if size is None else size
     floor = torch.finfo(want.dtype).smallest_normal  # below it, steps stop shrinking
-    return within(name, got, want, roundings * roundoff(want.dtype) * size.clamp(min=floor))
+    allowed = roundings * roundoff(want.dtype) * size.clamp(min=floor)
+    return within(name, got, want, allowed, _rounded(roundings, want.dtype))
+
+
+def codes(name: str, got: Any, want: Tensor) -> Finding:
+    """FP8 or INT8 codes: each within one step of the oracle's, and few of them different."""
+    if finding := misshapen(name, got, want):
+        return finding
+    right, limit = want.double(), DIFFERING_CODES * (2.5 if want.dtype == torch.int8 else 1)
+    words = f"within one step, and at most {limit:.0%} different"
+    near = within(name, got, want, _step(right, want.dtype), words)
+    differing = _differing(name, got.double(), right, right, limit)
+    return max(near, differing._replace(allowed=near.allowed))
+
+
+def scaled(result: Any, y: Tensor, quant: str = "fp8_per_token") -> Iterator[Finding]:
+    """A (values, scales) pair with dynamic scales, against the oracle's unquantised output y."""
+    want = quantize(y, format_for(y, quant), precision=torch.float64)._replace(normed=y)
+    values, scales = result
+    return quantized(Quantized(values, scales, None, None, want.format), want, {})
 
 
 def quantized(
@@ -90,6 +131,7 @@ def quantized(
         return
 
     format, slack = want.format, ROUNDINGS * roundoff(y.dtype)
+    words = _rounded(ROUNDINGS, y.dtype)
     blur = slack * y.double().abs().clamp(min=torch.finfo(y.dtype).smallest_normal)
     y, scales, right = y.double(), got.group_scales().double(), want.group_scales().double()
     if format.quant == "fp8_static":
@@ -103,30 +145,43 @@ def quantized(
         allowed = torch.maximum(high - right, right - low) + right * 2.0**-22
         # Libraries floor the scale of a group of zeros differently. Any finite one serves.
         zeros = (split_groups(y, format) == 0).all(-1) & scales.isfinite()
-        yield within(f"{name}scales", torch.where(zeros, right, scales), right, allowed)
+        yield within(f"{name}scales", torch.where(zeros, right, scales), right, allowed, words)
 
     codes, scale = got.codes().double(), spread(scales, format, y.shape[1])
     target = torch.where(want.dequantize().isfinite(), y, torch.nan)
     target = target.clamp(-format.qmax * scale, format.qmax * scale)
-    allowed = _step(target / scale, want) * scale / 2 + blur
-    yield within(f"{name}dequantised values", codes * scale, target, allowed)
-
-    # Large groups of equal values flip together, so this counts only on ordinary rows.
-    ordinary = target.isfinite() & ((y != y.roll(1, 1)) | (y != y.roll(2, 1))) & (y != y.roll(4, 1))
-    if format.dtype != torch.int8 and (count := int(ordinary.sum())) >= 1024:
-        share = int(((codes != want.codes()) & ordinary).sum()) / count
-        yield Finding(
-            share / DIFFERING_CODES, f"{share:.1%} of {name}codes differ from the oracle's"
-        )
+    allowed = _step(target / scale, format.dtype) * scale / 2 + blur
+    words = f"half a step of the format, plus {words}"
+    yield within(f"{name}dequantised values", codes * scale, target, allowed, words)
+    if format.dtype != torch.int8:
+        source = torch.where(target.isfinite(), y, torch.nan)
+        yield _differing(f"{name}codes", codes, want.codes(), source, DIFFERING_CODES)
 
 
-def _step(code: Tensor, like: Quantized) -> Tensor | float:
-    """The gap between the format's values around `code`."""
-    if like.format.dtype == torch.int8:
+def _differing(name: str, got: Tensor, want: Tensor, source: Tensor, limit: float) -> Finding:
+    """The share of codes that differ. Equal values of `source` flip together, and do not count."""
+    x = torch.atleast_1d(source)
+    varied = ((x != x.roll(1, -1)) | (x != x.roll(2, -1))) & (x != x.roll(4, -1))
+    count = max(int((ordinary := x.isfinite() & varied).sum()), 1)
+    share = int(((got != want) & ordinary).sum()) / count
+    chance = 2 / count**0.5 if count < 1024 else 0.0
+    detail = f"{share:.1%} of {name} differ from the oracle's"
+    return Finding(share / (limit + chance), detail, f"{name}: at most {limit:.0%} different")
+
+
+def _rounded(roundings: float, dtype: torch.dtype) -> str:
+    name = f"rounding{'s' * (roundings != 1)} of {str(dtype).removeprefix('torch.')}"
+    return f"{roundings:g} {name} (relative error {roundings * roundoff(dtype):.2g})"
+
+
+def _step(code: Tensor, dtype: torch.dtype) -> Tensor | float:
+    """The gap between the format's values around `code`. MXFP4's codes are held in uint8."""
+    if dtype == torch.int8:
         return 1.0
-    if like.format.quant == "mxfp4":
+    if dtype == torch.uint8:
         fraction_bits, smallest_normal = 1, 1.0
     else:
-        fraction_bits, smallest_normal = 3, torch.finfo(like.format.dtype).smallest_normal
+        fraction_bits = 2 if dtype in (torch.float8_e5m2, torch.float8_e5m2fnuz) else 3
+        smallest_normal = torch.finfo(dtype).smallest_normal
     binade = code.abs().nan_to_num(0).clamp(min=smallest_normal).log2().floor()
     return torch.exp2(binade - fraction_bits)

@@ -1,7 +1,7 @@
 """Tables and sentences about correctness checks."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fusedlib.evidence.kernel_records import Check
 from fusedlib.evidence.run import Run
@@ -24,7 +24,10 @@ def outcome(checks: Sequence[Check]) -> Line:
         sum(check.status == status for check in checks)
         for status in ("passed", "failed", "skipped")
     )
-    aside = f" ({skipped:,} skipped)" * bool(skipped)
+    ours = sum(c.status != "skipped" and c.backend.startswith("triton") for c in checks)
+    asides = [f"{ours:,} on fusedlib's Triton kernels"] * (0 < ours < passed + failed)
+    asides += [f"{skipped:,} skipped"] * bool(skipped)
+    aside = f" ({'; '.join(asides)})" * bool(asides)
     if failed:
         return Mark(f"{failed:,} of {count(passed + failed, 'check')} failed{aside}", "bad")
     if not passed:
@@ -36,6 +39,9 @@ def sentence(run: Run, live: Run | None) -> Line:
     ran = (check.backend.partition(" ")[0] for check in run.checks if check.status != "skipped")
     backends = ", ".join(dict.fromkeys(ran))
     which = f" for {backends}" * bool(backends)
+    plain = (c for c in run.checks if c.input == "plain" and c.status != "skipped")
+    if sizes := _tokens(plain):
+        which += f", at {sizes} tokens"
     return (*spans(outcome(run.checks)), f"{which}, ", *spans(origin(run, live)), ".")
 
 
@@ -44,12 +50,29 @@ def by_input(checks: Sequence[Check]) -> list[Block]:
     groups: dict[tuple[str, str], list[Check]] = defaultdict(list)
     for check in checks:
         groups[check.input, check.backend].append(check)
-    kinds, backends = (list(dict.fromkeys(names)) for names in zip(*groups, strict=True))
+    ran = [key for key, group in groups.items() if any(c.status != "skipped" for c in group)]
+    kinds, backends = (list(dict.fromkeys(key[at] for key in ran)) for at in (0, 1))
     rows = [[kind, *(_tally(groups[kind, backend]) for backend in backends)] for kind in kinds]
     note = "Checks passed, and in brackets the worst error as a share of what is allowed."
     skips = dict.fromkeys(f"{c.backend}: {c.detail}" for c in checks if c.status == "skipped")
     why = [Folded("Why some checks were skipped", [Bullets(list(skips))])] if skips else []
-    return [Table(["input", *backends], rows), Caption(note), *why]
+    return [Table(["input", *backends], rows), Caption(note), *why] if rows else list(why)
+
+
+def by_case(checks: Sequence[Check]) -> list[Block]:
+    """Each case that ran, with its arguments and token counts, and then the tolerances."""
+    groups: dict[str, list[Check]] = defaultdict(list)
+    for check in checks:
+        if check.shape:
+            groups[check.case].append(check)
+    lines: list[Line] = [
+        (Mark(case), f", at {_tokens(group)} tokens: {group[0].shape}")
+        for case, group in groups.items()
+    ]
+    rules = dict.fromkeys(rule for c in checks for rule in c.tolerance.split("; ") if rule)
+    shapes = Paragraph("Shapes, with the arguments at the first token count:"), Bullets(lines)
+    against = Paragraph("Tolerances, against the reference in float64:"), Bullets(list(rules))
+    return [*shapes, *against] if lines else []
 
 
 def failures(runs: Sequence[Run]) -> list[Block]:
@@ -62,6 +85,11 @@ def failures(runs: Sequence[Run]) -> list[Block]:
     warning = Paragraph(Mark(f"{count(len(rows), 'check')} failed."), "bad")
     columns = ["fusion", "back end", "case", "input", "tokens", "what differs"]
     return [warning, Table(columns, rows)] if rows else []
+
+
+def _tokens(checks: Iterable[Check]) -> str:
+    counts = [f"{tokens:,}" for tokens in sorted({check.tokens for check in checks})]
+    return " and ".join(filter(None, [", ".join(counts[:-1]), *counts[-1:]]))
 
 
 def _tally(checks: Sequence[Check]) -> Line:

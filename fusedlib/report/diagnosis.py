@@ -11,8 +11,8 @@ from fusedlib.report.summary import correctness, summary_document
 
 _OTHERS = "Not shown: the same inputs in other cases, and failures that follow from these."
 _INTERPRETED = (
-    "Triton's interpreter ran with its casts and its bfloat16 arithmetic mended to round as a GPU "
-    "does. It cannot show races, faults of alignment or code that fails to compile."
+    "This ran in Triton's interpreter, corrected to round as a GPU does. Only a GPU can show "
+    "races, misaligned accesses and code that fails to compile."
 )
 
 
@@ -35,7 +35,7 @@ def _checks(run: Run, live: Run | None) -> list[Block]:
         blocks += [Caption(_OTHERS)] * (len(failed) > len(explained))
     else:
         blocks += checks.failures([run])[1:]
-    blocks += checks.by_input(run.checks)
+    blocks += [*checks.by_input(run.checks), *checks.by_case(run.checks)]
     mended = run.environment.interpreted and any(c.backend == YOURS for c in run.checks)
     return blocks + [Caption(_INTERPRETED)] * mended
 

@@ -6,13 +6,15 @@ fusedlib's own kernels avoid these faults, and run on Triton as it is.
 import ast
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, wraps
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
@@ -22,7 +24,7 @@ _AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": tor
 
 @cache
 def mend() -> None:
-    """Workers call this. So may a notebook that launches its kernel itself."""
+    """Workers call this before they import a user's kernel."""
     if not triton.knobs.runtime.interpret:
         return
     warnings.filterwarnings("ignore", "All-NaN slice")
@@ -31,6 +33,7 @@ def mend() -> None:
         setattr(builder, name, _casting(getattr(builder, name)))
     for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
         setattr(builder, name, _widening(getattr(builder, name)))
+    builder.create_dot = _dot(builder.create_dot)
     ReduceOps.apply_impl = _reducing(ReduceOps.apply_impl)
     builder.get_bf16 = lambda _, value: _narrow(np.array([value]), tl.bfloat16)
     # On a GPU these skip NaN unless they are asked to keep it.
@@ -38,6 +41,14 @@ def mend() -> None:
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_clampf = _clamp
     interpreter._patch_lang_tensor = _with_index(interpreter._patch_lang_tensor)
+    interpreter._implicit_cvt = _with_floats(interpreter._implicit_cvt)
+    for library in (libdevice, cuda.libdevice, hip.libdevice):
+        for name, function in list(vars(library).items()):
+            if isinstance(function, FunctionType) and function.__module__ == library.__name__:
+                setattr(library, name, wraps(function)(partial(_lacking, f"libdevice.{name}")))
+    for name in ("gdc_wait", "gdc_launch_dependents"):  # PDL: here every launch waits in full
+        for home in (cuda, cuda.gdc):
+            setattr(home, name, wraps(getattr(home, name))(lambda **_: None))
     interpreter.FunctionRewriter.ast_transformer = _BlockLogic()
     interpreter._fusedlib_logic, interpreter._fusedlib_not = _logic, _not  # kernels see its globals
     # There is nothing to time, so the first config is taken.
@@ -83,6 +94,25 @@ def _widening(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return compute
+
+
+def _dot(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, a, b, *rest: original(self, _wide(a), _wide(b), *rest)
+
+
+def _lacking(name: str, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(f"Triton's interpreter cannot run {name}, so this needs a GPU")
+
+
+def _with_floats(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """On a GPU a float argument is a float32 scalar, with methods such as `to`."""
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, float):
+            return original(value)
+        return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+
+    return convert
 
 
 def _reducing(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -40,7 +40,9 @@ DEFAULT_PARTS = ("check", "bench", "step", "logits", "serving")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 MAX_TOKENS = 2**20
 
-_CHECK_TOKENS = {"cpu": (3,), "cuda": (5, 48, 700, 6000)}
+_CHECK_TOKENS = {"cpu": (2,), "cuda": (5, 48, 700, 6000)}
+_LARGEST_INTERPRETED = 67
+"""Past the tiles of fusedlib's kernels. The interpreter pays by the row, so one case gets it."""
 TIMED_PARTS = ("step", "serving", "overhead")
 _LISTS = {
     Step: "steps",
@@ -176,8 +178,15 @@ class Study:
         self._exercised(self.fusion.name)
         with gpu_turn(timed=False):
             return check(
-                self.fusion, kernels, cases, default_device(), tokens, self.dtype, options.seed
-            )
+                self.fusion, kernels, cases, default_device(), tokens, self.dtype, options.seed,
+                self._largest(_LARGEST_INTERPRETED),
+            )  # fmt: skip
+
+    def _largest(self, tokens: int) -> int | None:
+        """One more token count for one case, where the interpreter's default counts apply."""
+        if self.options.tokens or default_device().type != "cpu":
+            return None
+        return min(tokens, max(self.fusion.tokens, default=tokens))
 
     def _checked_sizes(self) -> tuple[list[Case], Sequence[int]]:
         cases = self.fusion.select(self.options.cases, self.options.quant, variants=True)

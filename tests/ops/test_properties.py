@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedlib as fl
-from fusedlib.fusions import Case
+from fusedlib.fusions import Awkward, Case
 from fusedlib.ops.catalog import FUSIONS
-from fusedlib.study.checks.awkward import PLAIN, Awkward
+from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import check_one
 
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

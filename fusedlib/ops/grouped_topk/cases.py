@@ -80,7 +80,8 @@ def judge(result: Any, **inputs: Any) -> Iterator[Finding]:
     yield rows(wrong_group & finite, "an expert comes from a group that should be dropped")
     passed_over = choice.masked_fill(~open_to_all, -torch.inf).scatter(1, chosen, -torch.inf)
     beaten = passed_over > choice.gather(1, chosen).amin(1, keepdim=True) + near
-    yield rows(beaten.any(1) & finite, "a better expert was passed over")
+    ties = f"ids: the oracle's experts, but for swaps of scores within {NEAR:.2g}"
+    yield rows(beaten.any(1) & finite, "a better expert was passed over")._replace(allowed=ties)
 
     defined = reference.grouped_topk(**inputs)[1][:, :top_k].long().clamp(min=0)
     level = (choice.gather(1, chosen).sort().values == choice.gather(1, defined).sort().values).all(

@@ -14,10 +14,10 @@ from tqdm.auto import tqdm
 
 from fusedlib.errors import FusedlibError
 from fusedlib.evidence.kernel_records import COMPILED, OURS, HostCost, Mode, Timing
-from fusedlib.fusions.fusion import Adapter, Case, Fusion, Inputs
+from fusedlib.fusions.fusion import Adapter, Awkward, Case, Fusion, Inputs
 from fusedlib.kernels import watch
 from fusedlib.study.benchmarks.timing import Call, Graph, time_graphs, time_host
-from fusedlib.study.checks.awkward import AWKWARD, PLAIN, Awkward
+from fusedlib.study.checks.awkward import AWKWARD, PLAIN
 from fusedlib.study.checks.check import Kernel, check_one
 from fusedlib.study.gpu_lock import gpu_turn
 

@@ -1,6 +1,8 @@
 """Calling a user's function as if it had the op's whole signature and result."""
 
 import inspect
+import re
+import traceback
 from collections.abc import Iterator
 from inspect import Parameter
 from typing import Any
@@ -13,10 +15,27 @@ from fusedlib.fusions.fusion import Fusion, Inputs
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.quant import default_fp8
+from fusedlib.study.checks.adapters import ADAPTERS, ANY_OP
 from fusedlib.study.checks.check import Kernel
 from fusedlib.study.environment import default_device
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_NEEDS_GPU = re.compile(r"""\.is_cuda\b|["']cuda\b|_cuda_init|\bCUDA\b|0 active drivers""")
+
+
+def declining(function: Kernel, /, *args: Any, **keywords: Any) -> Any:
+    """Call a user's function. What it or this machine cannot do is Unavailable, not a failure."""
+    try:
+        return function(*args, **keywords)
+    except Exception as error:
+        for cause in _causes(error):  # the interpreter wraps what a kernel raises
+            if isinstance(cause, NotImplementedError):
+                raise Unavailable(f"NotImplementedError: {cause}") from None
+        if isinstance(error, AssertionError | RuntimeError | ValueError):
+            line = traceback.extract_tb(error.__traceback__)[-1].line
+            if not torch.cuda.is_available() and _NEEDS_GPU.search(f"{line} {error}"):
+                raise Unavailable(f"it asks for a GPU, and there is none: {line}") from None
+        raise
 
 
 class Adapted:
@@ -27,6 +46,8 @@ class Adapted:
             raise InputError("kernel: pass the Python function that launches this Triton kernel")
         if not callable(function):
             raise InputError(f"kernel must be callable; got a {type(function).__name__}")
+        if _writes_outputs(function) and not fusion.in_place:
+            raise InputError("kernel returns nothing" + _wrap_it(fusion, function))
         self.fusion, self.__wrapped__ = fusion, function
         self.built_in = any(fusion.reference is known.reference for known in FUSIONS.values())
         offered = _named(fusion.op) | _named(fusion.reference)
@@ -51,10 +72,8 @@ class Adapted:
                 # A leading tensor may go by another name, such as w for weight.
                 name = self.order[index] if index < len(self.order) else None
                 if name is None or p.kind not in _POSITIONAL or name in _named(function):
-                    known = ", ".join(offered)
-                    raise InputError(
-                        f"kernel needs {p.name!r}, but {fusion.name} has only: {known}"
-                    )
+                    problem = f"kernel needs {p.name!r}, but {fusion.name} has only: "
+                    raise InputError(problem + ", ".join(offered) + _wrap_it(fusion, function))
                 self.takes[name] = p
         # With *args, no earlier argument can be passed by name.
         self.by_place = any(p.kind is p.VAR_POSITIONAL for p in parameters)
@@ -78,13 +97,7 @@ class Adapted:
                 positional.append(value)
             else:
                 named[p.name] = value
-        try:
-            result = self.__wrapped__(*positional, **named)
-        except Exception as error:
-            for cause in _causes(error):  # the interpreter wraps what a kernel raises
-                if isinstance(cause, NotImplementedError):
-                    raise Unavailable(f"NotImplementedError: {cause}") from None
-            raise
+        result = declining(self.__wrapped__, *positional, **named)
         return self._completed(result, given) if self.built_in else result
 
     def _matters(self, name: str, value: Any) -> bool:
@@ -114,6 +127,21 @@ class Adapted:
         normed = rest[-1] if rest and given.get("keep_normed") else None
         format = Format(*(given.get(name) or self.defaults[name] for name in Format._fields))
         return Quantized(values, scales, residual, normed, format)
+
+
+def _writes_outputs(function: Kernel) -> bool:
+    """Whether it is a torch.ops entry that only fills its arguments, as vLLM's are."""
+    schema = getattr(getattr(function, "default", function), "_schema", None)
+    return schema is not None and not schema.returns
+
+
+def _wrap_it(fusion: Fusion, function: Kernel) -> str:
+    name = getattr(function, "__name__", "")
+    return (
+        ".\nIf it takes its outputs as arguments or has another order, as vLLM's kernels do, pass "
+        "an adapter such as this:\n\n"
+        + ADAPTERS.get(fusion.name, ANY_OP).replace("yours", name * name.isidentifier() or "yours")
+    )
 
 
 def _parameters(function: Kernel) -> list[Parameter]:

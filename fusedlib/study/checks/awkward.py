@@ -1,72 +1,17 @@
 """Awkward inputs: transforms that any fusion gets, one for each way that kernels go wrong."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedlib.fusions.fusion import Case, Fusion, Inputs
+from fusedlib.fusions.fusion import Awkward, Case, Fusion, Inputs
 from fusedlib.fusions.judges import Finding, within
+from fusedlib.reference.formats import round_up
 
-HUGE_STRIDE = 2**30
-
-
-@dataclass(frozen=True)
-class Awkward:
-    name: str
-    suspect: str = ""
-    """What is probably wrong with a kernel that passes on plain input and fails on this."""
-    rows: Callable[[Tensor], Tensor] | None = None
-    """Applied to each activation."""
-    weights: Callable[[Tensor], Tensor] | None = None
-    tokens: int | None = None
-    dtype: torch.dtype | None = None
-    odd: bool = False
-    params: Mapping[str, Any] = field(default_factory=dict)
-    """These replace the case's own."""
-    edit: Callable[[Inputs], Inputs] = dict
-    """Returns arguments that replace the generated ones."""
-    builds_on: str = "plain"
-    """A kernel that fails on that input fails on this too, so `suspect` then means nothing."""
-    suits: Callable[[Case], bool] = lambda _: True
-    judge: Callable[[Fusion, Any, Inputs], Finding] | None = None
-    """A stricter test, beside the fusion's own."""
-    refusable: bool = False
-    """Raising ValueError or IndexError is a right answer too."""
-
-    def inputs(
-        self,
-        fusion: Fusion,
-        case: Case,
-        tokens: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        seed: int = 0,
-    ) -> Inputs:
-        """The same inputs on every call. The caller's random state is left alone."""
-        case = replace(case, params=self.params_for(fusion, case))
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            inputs = fusion.inputs(case, self.count(tokens), self.dtype or dtype, device)
-        return self.changed(fusion, inputs)
-
-    def changed(self, fusion: Fusion, inputs: Inputs) -> Inputs:
-        for names, change in ((fusion.activations, self.rows), (fusion.weights, self.weights)):
-            if change:
-                inputs |= {n: change(inputs[n]) for n in names if inputs.get(n) is not None}
-        return inputs | self.edit(inputs)
-
-    def params_for(self, fusion: Fusion, case: Case) -> dict[str, Any]:
-        return {**case.params, **(fusion.odd_sizes if self.odd else {}), **self.params}
-
-    def count(self, tokens: int) -> int:
-        return tokens if self.tokens is None else self.tokens
-
-    def applies(self, fusion: Fusion) -> bool:
-        return bool(fusion.odd_sizes if self.odd else fusion.weights if self.weights else True)
+HUGE_OFFSET = 2**31
 
 
 def _embedded(before: int, after: int) -> Callable[[Tensor], Tensor]:
@@ -80,11 +25,12 @@ def _embedded(before: int, after: int) -> Callable[[Tensor], Tensor]:
 
 
 def _far_apart(x: Tensor) -> Tensor:
-    """Rows 2**30 elements apart. On the CPU, only the pages that are written take memory."""
+    """The last row starts 2**31 elements in. On the CPU, only pages that are written take memory."""
     torch.cuda.empty_cache()  # or buffers of other dtypes would pile up
-    row = x[0].contiguous()
-    buffer = x.new_empty((len(x) - 1) * HUGE_STRIDE + row.numel())
-    return buffer.as_strided(x.shape, (HUGE_STRIDE, *row.stride())).copy_(x)
+    row, gaps = x[0].contiguous(), len(x) - 1  # the first dimension need not be the tokens
+    stride = round_up(-(-HUGE_OFFSET // max(gaps, 2)), 128)
+    buffer = x.new_empty(gaps * stride + row.numel())
+    return buffer.as_strided(x.shape, (stride, *row.stride())).copy_(x)
 
 
 def _filled(value: float) -> Callable[[Tensor], Tensor]:
@@ -92,7 +38,8 @@ def _filled(value: float) -> Callable[[Tensor], Tensor]:
 
     def fill(x: Tensor) -> Tensor:
         held = torch.nan if x.itemsize == 1 and value == torch.inf else value  # e4m3 has none
-        x[:1], x[1:2, ..., : x.shape[-1] // 2] = held, held
+        x[:1] = held
+        x[1:2][..., : x.shape[-1] // 2] = held
         return x
 
     return fill
@@ -232,3 +179,8 @@ TARGETED = {
     ),
 }
 """Further inputs for users' kernels, aimed at faults that only one fusion can have."""
+
+
+def every_input(fusion: Fusion) -> dict[str, Awkward]:
+    """All that a user's kernel for this fusion may be given, by name."""
+    return {a.name: a for a in (*AWKWARD, *TARGETED.get(fusion.name, ()), *fusion.awkward)}

@@ -11,10 +11,10 @@ import torch
 from fusedlib.arguments import check_choice, count
 from fusedlib.errors import InputError
 from fusedlib.evidence.kernel_records import Check
-from fusedlib.fusions import Case, Fusion
+from fusedlib.fusions import Awkward, Case, Fusion
 from fusedlib.fusions.fusion import Inputs
 from fusedlib.ops.catalog import find_fusion
-from fusedlib.study.checks.awkward import AWKWARD, PLAIN, TARGETED, Awkward
+from fusedlib.study.checks.awkward import PLAIN, every_input
 from fusedlib.study.checks.check import backend_kernels
 from fusedlib.study.environment import default_device
 from fusedlib.study.parts import DTYPES, Options
@@ -28,10 +28,6 @@ _ON_ANY_INPUT = {
     "raised": "see the exception",
     "differed": "it is wrong on ordinary input, so check the formula and the outputs' layout",
 }
-_INTERPRETER = (
-    " The fault may be the interpreter's: it lacks libdevice and .to() on a float argument, and "
-    "needs a derived size to be declared tl.constexpr."
-)
 
 
 class Trial(NamedTuple):
@@ -58,7 +54,7 @@ def inputs(
     """The op's arguments in one check, on this machine's device. `sizes` replace the case's."""
     found, options = find_fusion(fusion), Options(dtype=dtype, seed=seed)
     count("tokens", tokens, 0)
-    known = {a.name: a for a in (*AWKWARD, *TARGETED.get(found.name, ()))}
+    known = every_input(found)
     check_choice("awkward", awkward, tuple(known))
     if unknown := sizes.keys() - found.odd_sizes.keys():
         raise InputError(f"{min(unknown)} is not one of {found.name}'s sizes: {[*found.odd_sizes]}")
@@ -117,8 +113,7 @@ class Diagnosis:
         return "\n".join(
             [
                 check.detail,
-                f"Likely cause: {self._cause(trial, check, passed, tokens)}."
-                + _INTERPRETER * ("InterpreterError" in check.detail),
+                f"Likely cause: {self._cause(trial, check, passed, tokens)}.",
                 f"{size}: {trial.case.name}, {check.input}, {_keywords(shown)}.",
                 f"What goes wrong there: {smallest.detail}.",
                 f"Rebuild: fl.inputs({self.label}, {case}, {check.input!r}, {_keywords(given)})",
@@ -129,7 +124,7 @@ class Diagnosis:
         how = str(manner(check))
         hint = f". It {how}, which suggests {_ON_ANY_INPUT[how]}" * (how in ("hung", "crashed"))
         if trial.awkward is not PLAIN:
-            return trial.awkward.suspect + hint
+            return (trial.awkward.suspect or f"it passes on plain input, not {check.input}") + hint
         if any(other.case == trial.case for other in passed):
             where = f"it passes at other sizes, so see what changes at {tokens} tokens"
             return f"{where}: the grid, the launch shape or an offset{hint}"
