@@ -4,6 +4,10 @@
 class FusedlibError(Exception):
     """A failure whose message names the cause."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of the traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputError(FusedlibError, ValueError):
     """An argument or a file is wrong. The message names it."""

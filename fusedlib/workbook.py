@@ -1,11 +1,10 @@
 """What the notebooks call: it measures what their parameters ask for, and shows it."""
 
-import io
-import sys
+import ast
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import redirect_stderr
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -29,6 +28,12 @@ __all__ = ["Overview", "Study", "show_verdict", "source", "table"]
 
 _INTERPRETED_TOKENS = 16
 """The interpreter takes milliseconds a row, so larger counts only choose among recorded times."""
+_QUICK_TOKENS = 3
+_KINDS = {"tokens": "a count or a list of counts", "quick": "True or False"}
+_KINDS |= dict.fromkeys(["tensor_parallel", "problems", "layers"], "a whole number")
+_KINDS |= dict.fromkeys(["shape", "run", "live"], "a string or a list of strings")
+_OWN_WORDS = {"parts": "live", "case": "shape", "cases": "shape", "out": "save"}
+"""The parameter for each argument of `measure` that an error may start with."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,17 @@ class Study(StudyView):
         given = _checked(parameters)
         runs = load_runs(_listed(given.run))
         notes: list[str] = []
-        self._shapes = [] if fusion in MODEL_STUDIES else _shapes(fusion, given)
-        live = _measure(fusion, given, notes, self._shapes)
+        try:
+            self._shapes = [] if fusion in MODEL_STUDIES else _shapes(fusion, given)
+            live = _measure(fusion, given, notes, self._shapes)
+        except InputError as error:
+            reworded = re.sub(r"^\w+(?=:? )", lambda m: _OWN_WORDS.get(m[0], m[0]), str(error))
+            raise InputError(reworded) from None
         names = [case.name for case in self._shapes] if given.shape or given.quant else None
-        runs = [_narrowed(run, names, given) if run.fusion == fusion else run for run in runs]
+        runs = [_narrowed(run, names, []) if run.fusion == fusion else run for run in runs]
+        tokens = _listed(given.tokens)
+        notes += _unrecorded(tokens, [run for run in (*runs, live) if run.fusion == fusion])
+        runs = [_narrowed(run, None, tokens) if run.fusion == fusion else run for run in runs]
         summary = Summary(runs, live, given.device)
         if names and not any(device.kernels_of(fusion) for device in summary.by_device):
             notes.append('No run has timed these shapes. On a GPU, add "bench" to live.')
@@ -137,8 +149,8 @@ def _measure(fusion: str, given: Parameters, notes: list[str], shapes: list["Cas
         parts = [part for part in parts if part not in KERNEL_PARTS]
     elif given.quick:
         cases = shapes[:1]
-    run = partial(
-        measure,
+        tokens = tokens or [_QUICK_TOKENS] * (not torch.cuda.is_available())
+    return measure(
         fusion,
         parts=parts,
         out=given.save,
@@ -152,26 +164,6 @@ def _measure(fusion: str, given: Parameters, notes: list[str], shapes: list["Cas
         problems=given.problems,
         layers=given.layers,
     )
-    if given.quick and set(parts) <= {"check"}:
-        return run()
-    with redirect_stderr(_ProgressStream()):
-        return run()
-
-
-class _ProgressStream(io.StringIO):
-    """Passes text on to a notebook's stderr. Progress bars only write to a terminal."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._stream = sys.stderr
-
-    def isatty(self) -> bool:
-        return True
-
-    def write(self, text: str) -> int:
-        written = self._stream.write(text)
-        self._stream.flush()
-        return written
 
 
 def _shapes(fusion: str, given: Parameters) -> list["Case"]:
@@ -190,48 +182,55 @@ def _shapes(fusion: str, given: Parameters) -> list["Case"]:
     return chosen
 
 
-def _narrowed(run: Run, cases: list[str] | None, given: Parameters) -> Run:
+def _narrowed(run: Run, cases: list[str] | None, tokens: list[int]) -> Run:
     """The run with only the timings of these cases, and of the chosen token counts."""
     if run.bench is None:
         return run
     timings = [
         timing
         for timing in run.bench.timings
-        if (cases is None or timing.case in cases)
-        and (not given.tokens or timing.tokens in _listed(given.tokens))
+        if (cases is None or timing.case in cases) and (not tokens or timing.tokens in tokens)
     ]
     return replace(run, bench=replace(run.bench, timings=timings) if timings else None)
 
 
+def _unrecorded(tokens: list[int], runs: list[Run]) -> list[str]:
+    timed = {timing.tokens for run in runs if run.bench for timing in run.bench.timings}
+    missing, known = (", ".join(map(str, sorted(found))) for found in (set(tokens) - timed, timed))
+    return [f"No run has timed tokens = {missing}. The runs have {known}."] * bool(
+        missing and known
+    )
+
+
 def _checked(parameters: Mapping[str, Any]) -> Parameters:
     _refuse_unknown(parameters, _names(Parameters))
-    try:
-        return msgspec.convert(parameters, Parameters)
-    except msgspec.ValidationError as error:
-        raise InputError(f"a parameter has the wrong type: {error}") from None
+    for name, value in parameters.items():
+        try:
+            msgspec.convert({name: value}, Parameters)
+        except msgspec.ValidationError:
+            kind = _KINDS.get(name, "a string")
+            raise InputError(f"{name} must be {kind}; got {value!r:.80}") from None
+    return msgspec.convert(parameters, Parameters)
 
 
 def _parameters(variables: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
-    """The parameters among a notebook's variables.
+    """The parameters' values. Any other name that their cell assigns is a misspelling.
 
-    papermill only warns of a misspelt name. Before the first study, a notebook holds no plain
-    values but its parameters, so any other is taken for a misspelling.
+    Their cell is the latest that sets several of them, or the one that papermill adds.
     """
-    if not any(isinstance(value, Study | Overview) for value in variables.values()):
-        plain = (str, int, float, list, type(None))
-        names = [name for name, value in variables.items() if isinstance(value, plain)]
-        own = [name for name in names if not name.startswith(("_", "PAPERMILL_")) and name != "In"]
-        _refuse_unknown(own, known)
+    for cell in reversed(variables.get("In", [])):
+        with suppress(SyntaxError):
+            lines = [line for line in ast.parse(cell).body if isinstance(line, ast.Assign)]
+            names = [t.id for line in lines for t in line.targets if isinstance(t, ast.Name)]
+            if cell.startswith("# Parameters\n") or len({*names} & {*known}) >= min(len(known), 4):
+                _refuse_unknown(names, known)
+                break
     return {name: variables[name] for name in known if name in variables}
 
 
 def _refuse_unknown(names: Iterable[str], known: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise InputError(
-                f"{name!r} is no parameter of this notebook, which has {', '.join(known)}. "
-                "In JupyterLab, correct it and restart the kernel."
-            )
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"{unknown[0]!r} is not one of the parameters: {', '.join(known)}")
 
 
 def _names(record: type) -> list[str]:

@@ -14,29 +14,47 @@ def recorded(tmp_path):
     return str(tmp_path)
 
 
+def notebook(recorded, *cells):
+    """The variables of a kernel that has run these cells, each after some parameters."""
+    usual = f"run = {recorded!r}\nlive = []\ndevice = None\nquick = True\n"
+    variables = {"In": ["", *(cell.replace("...", usual) for cell in cells)]}
+    for cell in variables["In"]:
+        exec(cell, variables)
+    return variables
+
+
 @pytest.mark.parametrize(
-    ("given", "named"),
+    ("line", "named"),
     [
-        ({"tokns": [1]}, "tokns"),
-        ({"tokens": "[1, 8]"}, "tokens"),
-        ({"tokens": [0]}, "tokens"),
-        ({"shape": "Qwen3-41B"}, "Qwen3-41B"),
-        ({"quant": "fp8_per_tokn"}, "fp8_per_tokn"),
-        ({"dtype": "bf16"}, "dtype"),
-        ({"dtype": "bf16", "live": []}, "dtype"),
-        ({"backend": "tritn"}, "backend"),
-        ({"live": ["chek"]}, "chek"),
+        ("tokns = [1]", "^'tokns' is not one of"),
+        ("tokens = '[1, 8]'", r"^tokens must be a count or a list of counts; got '\[1, 8]'$"),
+        ("tokens = [0]", "^tokens"),
+        ("shape = 'Qwen3-41B'", "^shape 'Qwen3-41B'"),
+        ("quant = 'fp8_per_tokn'", "fp8_per_tokn"),
+        ("dtype = 'bf16'", "^dtype"),
+        ("backend = 'tritn'", "^backend"),
+        ("live = ['chek']", "^live must be .*chek"),
     ],
 )
-def test_a_misspelt_parameter_or_value_is_an_error(recorded, given, named):
-    with pytest.raises(InputError, match=named):
-        Study.from_notebook("rms_norm_quant", {"run": recorded, "In": [], "_1": 1, **given})
+def test_a_misspelt_parameter_or_value_is_a_short_error_in_a_warm_kernel_too(recorded, line, named):
+    with pytest.raises(InputError, match=named) as error:
+        Study.from_notebook("rms_norm_quant", notebook(recorded, "...", f"...{line}", "n = 3"))
+    assert error.value._render_traceback_() == [f"InputError: {error.value}"]
 
 
-def test_a_rerun_ignores_the_notebooks_later_variables(recorded):
-    variables = {"run": recorded, "live": []}
-    variables |= {"study": Study.from_notebook("rms_norm_quant", variables), "places": [1]}
+def test_a_misspelt_parameter_from_papermill_is_an_error(recorded):
+    with pytest.raises(InputError, match="tokns"):
+        Overview.from_notebook(notebook(recorded, "...", "# Parameters\ntokns = 1"))
+
+
+def test_other_variables_and_corrected_misspellings_do_no_harm(recorded):
+    variables = notebook(recorded, "n = 3", "...tokns = 1", "...", "places = [1]")
     assert Study.from_notebook("rms_norm_quant", variables).failures == []
+
+
+def test_a_token_count_that_was_not_timed_lists_those_that_were(recorded):
+    study = Study("rms_norm_quant", run=recorded, live=[], tokens=[8, 9])
+    assert study.notes[-1].startswith("No run has timed tokens = 9. The runs have 1, 8")
 
 
 def test_shape_and_tokens_choose_among_recorded_times(recorded):

@@ -22,12 +22,16 @@ _PLACEHOLDER = "my_op"
 def new(
     name: Annotated[str, typer.Argument(help="The op's name, as in silu_mul.")],
     folder: Annotated[Path, typer.Option(help="Where the files go.")] = Path(),
+    quantize: Annotated[
+        bool, typer.Option("--quantize", help="Start from an op that gives FP8 codes and scales.")
+    ] = False,
 ) -> None:
     """Write a working study of a new op: kernel, reference, Fusion, notebook and test."""
     if not re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII) or keyword.iskeyword(name):
         raise InputError(f"name: {name!r} must be a Python name of up to 40 letters, digits and _")
-    sources = [path for path in (PACKAGE / "template").glob(f"*{_PLACEHOLDER}*") if path.is_file()]
-    targets = {folder / path.name.replace(_PLACEHOLDER, name): path for path in sorted(sources)}
+    homes = [PACKAGE / "template", *[PACKAGE / "template" / "quantized"] * quantize]
+    sources = [path for home in homes for path in sorted(home.glob(f"*{_PLACEHOLDER}*"))]
+    targets = {folder / path.name.replace(_PLACEHOLDER, name): path for path in sources}
     if existing := [str(target) for target in targets if os.path.lexists(target)]:
         raise InputError(f"nothing was written, since these exist: {', '.join(existing)}")
     module = find_spec(name)

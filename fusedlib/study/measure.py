@@ -16,6 +16,7 @@ from fusedlib.ops.catalog import FUSIONS, find_fusion
 from fusedlib.study.checks.check import Kernel
 from fusedlib.study.checks.yours import YourStudy
 from fusedlib.study.parts import DEFAULT_PARTS, KERNEL_PARTS, PARTS, TIMED_PARTS, Study
+from fusedlib.study.progress import visible_progress
 
 __all__ = ["KERNEL_PARTS", "measure"]
 
@@ -43,6 +44,8 @@ def measure(
     found = None if fusion in MODEL_STUDIES else find_fusion(fusion)
     if found is None and kernel is not None:
         raise InputError(f'kernel: name the one fusion that it computes, not "{fusion}"')
+    if found and not found.speed_model and tuple(parts) == DEFAULT_PARTS:
+        parts = list(KERNEL_PARTS)
     options = {name: value for name, value in options.items() if value is not None}
     sharded = options.get("cases") or set(parts) & set(TIMED_PARTS)
     if options.get("tensor_parallel", 1) != 1 and not sharded:
@@ -50,7 +53,7 @@ def measure(
     label = repr(fusion) if isinstance(fusion, str) else "FUSION"
     command = command or _as_typed(label, kernel, {"parts": parts, **options})
 
-    with reserved(out), ExitStack() as stack:
+    with reserved(out), visible_progress(), ExitStack() as stack:
         if found and (kernel is not None or not any(found.op is f.op for f in FUSIONS.values())):
             yours = YourStudy(found, kernel, label, options, command)
             stack.callback(yours.worker.stop)

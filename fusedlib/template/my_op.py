@@ -4,15 +4,15 @@ fusedlib check my_op:FUSION
 fusedlib measure my_op:FUSION
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from my_op_kernel import launch
-from my_op_reference import reference
+from my_op_reference import judge, reference
 from torch import Tensor
 
-from fusedlib.fusions import Case, Fusion, judges
+from fusedlib.fusions import Awkward, Case, Fusion
 from fusedlib.fusions.fusion import Adapter, Inputs, nbytes
 
 
@@ -23,20 +23,15 @@ def make_inputs(tokens: int, dtype: torch.dtype, device: torch.device, *, width:
 
 
 def least_bytes(gate: Tensor, up: Tensor) -> int:
-    """Both inputs are read once, and an output of gate's size is written."""
-    return nbytes(gate, up, gate)
-
-
-def judge(result: Tensor, **inputs: Tensor) -> Iterator[judges.Finding]:
-    """One finding per output. An honest kernel may round the activation and the product."""
-    oracle = reference(inputs["gate"], inputs["up"], precision=torch.float64)
-    yield judges.close("out", result, oracle, roundings=3)
+    """Each input is read once, and each output is written once."""
+    out = reference(gate, up)
+    return nbytes(gate, up, *(out if isinstance(out, tuple) else [out]))
 
 
 def peers() -> dict[str, Adapter]:
     """Rivals by name. Each takes the inputs, and returns a call that only launches kernels."""
 
-    def inductor(**inputs: Tensor) -> Callable[[], Tensor]:
+    def inductor(**inputs: Tensor) -> Callable[[], object]:
         return partial(compiled, **inputs)
 
     compiled = torch.compile(reference, fullgraph=True)
@@ -54,6 +49,8 @@ FUSION = Fusion(
     cases_for=lambda model: {kind: {"width": width} for kind, width in model.mlp_widths.items()},
     activations=["gate", "up"],  # the awkward inputs change these
     odd_sizes={"width": 769},  # also what a failure may shrink
+    # Inputs of your own, beside those that every op gets
+    awkward=[Awkward("large gates", "exp overflows", edit=lambda x: {"gate": x["gate"] + 100})],
     least_bytes=least_bytes,
     judge=judge,
     peers=peers,

@@ -108,6 +108,15 @@ def test_a_failed_check_exits_with_1_and_its_run_is_still_written(fusedlib, tmp_
     assert fl.load_run(tmp_path / "run.json").checks[0].status == "failed"
 
 
+def test_a_new_quantising_study_passes_and_can_fail(fusedlib, tmp_path):
+    assert fusedlib("new", "squeeze", "--quantize")[0] == 0
+    check = ("check", "squeeze:FUSION", "--case", "Qwen3-235B expert", "--tokens", "2")
+    assert fusedlib(*check)[0] == 0
+    kernel = tmp_path / "squeeze_kernel.py"
+    kernel.write_text(kernel.read_text().replace("peak / 448", "peak / 440"))
+    assert "scales[" in fusedlib(*check)[1]
+
+
 def test_a_new_study_passes_as_it_stands_and_is_never_overwritten(fusedlib, tmp_path):
     assert fusedlib("new", "swish")[0] == 0
     assert (

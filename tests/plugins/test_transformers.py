@@ -8,9 +8,9 @@ import transformers
 from torch.nn import functional
 from transformers.integrations import finegrained_fp8
 
-from fusedlib import InputError, ops
+from fusedlib import InputError, Unavailable, ops
 from fusedlib.engine.linear import FORMATS, Fp8Weight, quantize_weight
-from fusedlib.plugins.transformers import fuse_model
+from fusedlib.plugins.transformers import FUSIONS, fuse_model
 from fusedlib.reference.quant import quantize
 
 ENGINE_FIXTURES = runpy.run_path(str(Path(__file__).parents[1] / "engine" / "conftest.py"))
@@ -151,3 +151,13 @@ def test_a_model_that_cannot_be_swapped_is_refused_untouched(tiny):
             call()
     with fuse_model(model.eval()), pytest.raises(InputError, match="undo that first"):
         fuse_model(model)
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_a_backward_pass_through_a_swapped_model_raises(tiny, monkeypatch, fusion):
+    model = as_fp8(tiny("qwen3" if fusion == "qk_norm_rope" else "deepseek_v3"), monkeypatch)
+    embedded = model.get_input_embeddings()(IDS).detach().requires_grad_()
+    with fuse_model(model, fusion), torch.enable_grad():
+        logits = model(inputs_embeds=embedded).logits
+        with pytest.raises(Unavailable, match="has no gradient"):
+            logits.sum().backward()

@@ -57,4 +57,5 @@ def test_a_study_runs_with_edited_parameters_and_shows_tables_and_figures(lab, b
     shown = "\n".join(tab.locator(".jp-OutputArea-output").all_inner_texts())
     for expected in ("q_heads=16, k_heads=2", "Verdict: ", "Recorded 20", "for reference, live"):
         assert expected in shown
-    assert tab.locator(".jp-OutputArea-output.jp-RenderedText").all_inner_texts() == []
+    plain = tab.locator(".jp-OutputArea-output.jp-RenderedText").all_inner_texts()
+    assert not "".join(plain).strip()  # a finished progress bar leaves only spaces

@@ -184,7 +184,8 @@ def qk_norm_rope(qkv, q_heads, k_heads, v_heads, head_dim, eps, q_w, k_w, cache,
 
 
 def grouped_topk(topk_weights, topk_ids, token_expert_ids, gating_output, renormalize):
-    out = fl.grouped_topk(gating_output, top_k=topk_ids.shape[1], renormalize=renormalize)
+    options = {"top_k": topk_ids.shape[1], "renormalize": renormalize}
+    out = fl.grouped_topk(gating_output, scoring="softmax", **options)
     topk_weights.copy_(out[0]), topk_ids.copy_(out[1])
 
 

@@ -22,7 +22,9 @@ def adapter(positions, qkv, table, q_weight, k_weight, num_q_heads, num_kv_heads
     yours(qkv, *heads, eps, q_weight, k_weight, table, style == "neox", positions)
     return qkv""",
     "grouped_topk": """\
-def adapter(logits, top_k, renormalize):
+def adapter(logits, top_k, scoring, renormalize):
+    if scoring != "softmax":
+        raise NotImplementedError(scoring)
     weights = logits.new_empty(len(logits), top_k, dtype=torch.float32)
     ids, scratch = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
     yours(weights, ids, scratch, logits, renormalize)

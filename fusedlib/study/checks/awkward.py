@@ -25,7 +25,7 @@ def _embedded(before: int, after: int) -> Callable[[Tensor], Tensor]:
 
 
 def _far_apart(x: Tensor) -> Tensor:
-    """The last row starts 2**31 elements in. On the CPU, only pages that are written take memory."""
+    """The last row starts 2**31 elements in. On the CPU, only written pages take memory."""
     torch.cuda.empty_cache()  # or buffers of other dtypes would pile up
     row, gaps = x[0].contiguous(), len(x) - 1  # the first dimension need not be the tokens
     stride = round_up(-(-HUGE_OFFSET // max(gaps, 2)), 128)
