@@ -19,6 +19,7 @@ from fusedlib.engine.linear import BLOCK, EMULATED, FORMATS, Fp8Linear, Fp8Weigh
 from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
 from fusedlib.ops.dispatch import check_backend
+from fusedlib.ops.gradients import without_gradient
 from fusedlib.ops.grouped_topk import grouped_topk
 from fusedlib.ops.mla_norm_quant import mla_norm_quant
 from fusedlib.ops.qk_norm_rope import qk_norm_rope
@@ -261,10 +262,13 @@ def _taking_codes(linear: Any) -> Callable[..., Any]:
     stored = Fp8Weight(weight, linear.weight_scale_inv.detach())
     gemm, original = cache(partial(Fp8Linear, stored, linear.bias, _FORMAT)), linear.forward
 
+    def multiply(x: Any) -> Tensor:
+        return gemm(x.dtype)(x.fusedlib_codes)
+
     def forward(x: Any) -> Tensor:
         if not hasattr(x, "fusedlib_codes"):  # called by something other than the model
             return original(x)
-        rows = gemm(x.dtype)(x.fusedlib_codes)
+        rows = without_gradient("fuse_model", multiply, [x], ()) if x.requires_grad else multiply(x)
         return rows[: x.numel() // x.shape[-1]].unflatten(0, x.shape[:-1])
 
     return forward

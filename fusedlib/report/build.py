@@ -16,6 +16,8 @@ from fusedlib.errors import FusedlibError, InputError, Unavailable
 from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.run import load_runs
 from fusedlib.paths import NOTEBOOKS, recorded_folders
+from fusedlib.report import checks
+from fusedlib.report.new_ops import NEW_OPS, as_notebook
 from fusedlib.report.page import OVERVIEW, file_name, page
 from fusedlib.report.style import in_reading_order
 
@@ -39,6 +41,10 @@ def build_report(
     found = {path.stem: path for path in notebooks.glob("*.ipynb")}
     _refuse_unknown("study", only, in_reading_order(found))
     chosen = [name for name in in_reading_order(found) if not only or name in (*only, OVERVIEW)]
+    loaded = load_runs(runs) if runs else []
+    new_ops = [r for r in loaded if r.fusion not in found and checks.of_yours(r.checks)]
+    alone = bool(new_ops) and new_ops == loaded and not only
+    chosen = [] if alone else chosen
     for name in [name for name in chosen if _lacks_triton(found[name])]:
         reason = f"{name}.ipynb defines a Triton kernel, and Triton is not installed"
         if only:
@@ -47,8 +53,6 @@ def build_report(
         chosen.remove(name)
     declared = {name: list(papermill.inspect_notebook(str(found[name]))) for name in chosen}
     _refuse_unknown("parameter", list(parameters), sorted(set().union(*declared.values())))
-    if runs:
-        load_runs(runs)
     _check_writable(out)
 
     fresh = out.resolve() / "runs" / datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
@@ -69,7 +73,10 @@ def build_report(
         executed[name] = _execute(found[name], given, f"{index}/{len(chosen)} {name}")
 
     pages = [n for n in in_reading_order(found) if n in chosen or (out / file_name(n)).exists()]
-    for name, text in [(name, page(name, executed[name], pages)) for name in chosen]:
+    if new_ops:
+        own = OVERVIEW if alone else NEW_OPS
+        executed[own], pages = as_notebook(new_ops), [own] if alone else [*pages, own]
+    for name, text in [(name, page(name, ran, pages)) for name, ran in executed.items()]:
         write_text(out / file_name(name), text)
     return out / file_name(OVERVIEW)
 

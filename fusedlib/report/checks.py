@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from fusedlib.evidence.kernel_records import Check
+from fusedlib.evidence.kernel_records import YOURS, Check
 from fusedlib.evidence.run import Run
 from fusedlib.report.document import (
     Block,
@@ -17,6 +17,10 @@ from fusedlib.report.document import (
     spans,
 )
 from fusedlib.report.wording import NONE, count, origin
+
+
+def of_yours(checks: Sequence[Check]) -> bool:
+    return any(check.backend.startswith(YOURS) for check in checks)
 
 
 def outcome(checks: Sequence[Check]) -> Line:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fusedlib.evidence.kernel_records import YOURS, Check
+from fusedlib.evidence.kernel_records import Check
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Summary
 from fusedlib.report import checks, models
@@ -36,7 +36,7 @@ def _checks(run: Run, live: Run | None) -> list[Block]:
     else:
         blocks += checks.failures([run])[1:]
     blocks += [*checks.by_input(run.checks), *checks.by_case(run.checks)]
-    mended = run.environment.interpreted and any(c.backend == YOURS for c in run.checks)
+    mended = run.environment.interpreted and checks.of_yours(run.checks)
     return blocks + [Caption(_INTERPRETED)] * mended
 
 

@@ -148,7 +148,11 @@ def correctness(summary: Summary) -> list[Block]:
         for run in ordered(sorted(summary.checks, key=lambda run: run.environment.device))
     ]
     table = Table(["fusion", "against the float64 oracle", "where"], rows, grouped=1)
-    return [table, *checks.failures(summary.checks)] if rows else []
+    blocks: list[Block] = [table, *checks.failures(summary.checks)] if rows else []
+    for run in summary.checks:
+        if checks.of_yours(run.checks):  # a pull request's reviewer cannot look these up
+            blocks += [*checks.by_input(run.checks), *checks.by_case(run.checks)]
+    return blocks
 
 
 def skipped(runs: Sequence[Run]) -> list[Block]:

@@ -3,15 +3,17 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from fusedlib.errors import FusedlibError, InputError, Unavailable
+from fusedlib.evidence.kernel_records import Check
 from fusedlib.paths import NOTEBOOKS
 from fusedlib.report.build import build_report
-from tests.synthetic_runs import run
+from tests.synthetic_runs import run, timing
 
 KERNELSPEC = {"name": "python3", "language": "python", "display_name": "Python 3"}
 
@@ -50,6 +52,20 @@ def test_each_notebook_gets_the_parameters_that_it_declares(build, tmp_path):
 def test_a_misspelt_name_is_refused_before_anything_runs(build, given, named):
     with pytest.raises(InputError, match=f"'{named}'; choose from"):
         build(**given)
+
+
+def test_a_new_ops_run_is_rendered_alone_or_beside_the_notebooks(build, tmp_path):
+    checked = Check("yours", "small", "plain", 3, "passed", 0.5, shape="x <bfloat16>[3, 8]")
+    own = run(timing({"yours": 1, "inductor": 2}), fusion="swish")
+    replace(own, checks=[checked]).save(tmp_path / "runs" / "swish.json")
+    index = build(runs=[tmp_path / "runs"]).read_text()
+    for shown in ("swish", "x &lt;bfloat16&gt;[3, 8]", "2.00x", "plotly-graph-div"):
+        assert shown in index
+    assert pages(tmp_path)["rope.html"] == "earlier"
+
+    run().save(tmp_path / "runs" / "rope.json")
+    assert "your_ops.html" in build(runs=[tmp_path / "runs"]).read_text()
+    assert "2.00x" in pages(tmp_path)["your_ops.html"]
 
 
 def test_a_damaged_run_file_is_named(build, tmp_path):
