@@ -6,7 +6,7 @@ Only this model's modules change: each gets a `forward` of its own. No class or 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -78,11 +78,13 @@ class Swap:
         if body.layers[0].self_attn in self._forwards:  # all layers are built alike
             self._forwards[body.rotary_emb] = partial(_angles, body.rotary_emb.forward)
         for module, forward in self._forwards.items():
-            vars(module)["forward"] = forward
+            vars(module).update(forward=forward, fusedlib_swap=_Uncopyable())
 
     def undo(self) -> None:
         while self._forwards:
-            vars(self._forwards.popitem()[0]).pop("forward", None)
+            own = vars(self._forwards.popitem()[0])
+            for name in ("forward", "fusedlib_swap"):
+                own.pop(name, None)
 
     def __enter__(self) -> Self:
         return self
@@ -209,6 +211,13 @@ class Swap:
     @property
     def _quantising(self) -> dict[str, Any]:
         return {**_FORMAT._asdict(), "keep_normed": True, "backend": self._backend}
+
+
+class _Uncopyable:
+    """A copy's swapped forwards would go on reading the original's weights."""
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("model: undo fuse_model before you copy or pickle it")
 
 
 class _Angles(NamedTuple):

@@ -1,3 +1,4 @@
+import copy
 import runpy
 from collections import Counter
 from pathlib import Path
@@ -161,3 +162,10 @@ def test_a_backward_pass_through_a_swapped_model_raises(tiny, monkeypatch, fusio
         logits = model(inputs_embeds=embedded).logits
         with pytest.raises(Unavailable, match="has no gradient"):
             logits.sum().backward()
+
+
+def test_a_swapped_model_cannot_be_copied_until_the_swap_is_undone(tiny):
+    model = tiny("qwen3")
+    with fuse_model(model), pytest.raises(InputError, match="undo fuse_model"):
+        copy.deepcopy(model)
+    assert torch.equal(copy.deepcopy(model)(IDS).logits, model(IDS).logits)
