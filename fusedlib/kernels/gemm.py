@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.gemv_blocks import SCALE_BLOCK, Matrix, matrix, scale_strides
+from fusedlib.kernels.gemv_blocks import SCALE_BLOCK, scale_strides
 from fusedlib.kernels.launch import Plan, aligned, bucket, launch, row_stride, schedule
 from fusedlib.kernels.matrix_blocks import dot, silu_mul, widen_fp8
 from fusedlib.kernels.sum_parts import sum_parts
 from fusedlib.kernels.target import block, narrow, prefetch, release, target, wait
+from fusedlib.kernels.tiling import Matrix, matrix
 from fusedlib.reference.formats import round_up
 from fusedlib.reference.weights import Weight
 

@@ -10,53 +10,19 @@ another until the last sum. Two facts make that possible:
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedlib.kernels.launch import Plan, Release, bucket, schedule
+from fusedlib.kernels.launch import Plan, schedule
 from fusedlib.kernels.matrix_blocks import add_pairs, dot, keep_order, multiply, silu_mul, widen_fp8
 from fusedlib.kernels.target import INTERPRETED, block, narrow, prefetch, target
-from fusedlib.reference.weights import Weight
+from fusedlib.kernels.tiling import Matrix, Tiling
 
 SCALE_BLOCK = tl.constexpr(128)
-
-
-class Matrix(NamedTuple):
-    """All that a launch rule may know of a weight."""
-
-    device: torch.device
-    dtype: torch.dtype
-    rows: int
-    depth: int
-    scaling: str | None
-
-
-def matrix(weight: Weight) -> Matrix:
-    values = weight.values
-    return Matrix(values.device, values.dtype, *values.shape[-2:], weight.scaling)
-
-
-class Tiling(NamedTuple):
-    """What a launch rule chooses."""
-
-    tokens: int
-    """Per program."""
-    height: int
-    """Rows of a warp's tile, from 16: weight rows times slices."""
-    slices: int
-    across: int
-    """Warps that share rows, and split the depth."""
-    down: int = 1
-    """Groups of such warps in a program, each with rows of its own."""
-    runs: int = 1
-    """Spans that a lane holds of each row of a tile."""
-    held: int = 1
-    """Tiles whose loads are in flight together."""
-    release: Release = "at once"
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,26 +54,6 @@ class GemvPlan(Plan):
     """Columns of the result per group of warps."""
 
 
-def tiling(
-    weight: Matrix, tokens: int, height: int, copies: int = 1, release: Release = "at once"
-) -> Tiling:
-    """The launch rule for `copies` products of this size, of `tokens` tokens each.
-
-    Memory is kept busiest by one wave of warps that never meet at a barrier, with about 4 KiB in
-    flight each. So warps share rows only where there are too few rows to fill the GPU.
-    """
-    slices, gpu = max(8 // tokens, 1), target(weight.device)
-    runs, groups = 2 if slices == 1 else 1, copies * triton.cdiv(weight.rows * slices, height)
-    tiles = triton.cdiv(weight.depth * weight.dtype.itemsize, 64 * runs * slices)
-    across = bucket(triton.cdiv(gpu.processors * (18 if slices == 8 else 9), groups))
-    if slices == 8 and height == 16:  # such short rows of sums are cheap to add up
-        across = max(across, bucket(triton.cdiv(tiles, 10)))
-    across = min(across, bucket(tiles), 8)
-    loads = 12 if groups * across < gpu.processors * 10 and slices == 1 else 8
-    held = max(loads // (height // 8 * runs), 1)
-    return Tiling(tokens, height, slices, across, 2 if across == 1 else 1, runs, held, release)
-
-
 def gemv_fields(
     weight: Matrix, gated: bool, constant: bool, t: Tiling, apart: bool = False
 ) -> dict[str, Any]:
@@ -119,7 +65,7 @@ def gemv_fields(
     tile_depth = 4 * span * t.runs
     stride = tile_depth * t.slices * (1 if apart else t.across)
     tiles = triton.cdiv(depth, stride)
-    return schedule(device, t.across * t.down, t.release, prefetch=True) | {
+    return schedule(device, t.across * t.down, t.release, True, t.registers) | {
         "outputs": rows // (1 + gated),
         "depth": depth,
         "gated": gated,

@@ -30,9 +30,13 @@ class Plan:
     """Prefetch the inputs when started early."""
     early: bool
     """This form of the kernel starts before the previous one ends, and waits for it."""
+    registers: int | None
+    """Exactly so many a thread, which decides how many programs share an SM."""
 
 
-def schedule(device: torch.device, warps: int, release: Release, prefetch: bool) -> dict[str, Any]:
+def schedule(
+    device: torch.device, warps: int, release: Release, prefetch: bool, registers: int | None = None
+) -> dict[str, Any]:
     """Plan's fields. `warps` counts 32 lanes, whatever the target's wave."""
     gpu = target(device)
     return {
@@ -41,6 +45,7 @@ def schedule(device: torch.device, warps: int, release: Release, prefetch: bool)
         "release": release if gpu.pdl else None,
         "prefetch": prefetch,
         "early": False,
+        "registers": registers if gpu.pdl else None,
     }
 
 
@@ -94,7 +99,8 @@ def _early(plan: Plan) -> Plan:
 
 
 def _options(plan: Plan) -> dict[str, Any]:
-    return {"num_warps": plan.warps} | ({"launch_pdl": True} if plan.early else {})
+    nvidia = {"launch_pdl": plan.early, "maxnreg": plan.registers}
+    return {"num_warps": plan.warps} | {name: value for name, value in nvidia.items() if value}
 
 
 def _as_bytes(tensor: Tensor | None) -> Tensor | None:

@@ -83,3 +83,22 @@ def keep_order(P: tl.constexpr) -> None:
     """
     if P.ptx:
         tl.inline_asm_elementwise("pmevent 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@block
+def together(a: tl.tensor, b: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Two loaded tiles, neither of which is used before this point.
+
+    Triton would move the first to shared memory at once, and so wait for it before the next load.
+    """
+    BITS: tl.constexpr = a.dtype.primitive_bitwidth
+    if P.ptx and BITS < 32:
+        a, b = tl.inline_asm_elementwise(
+            "mov.b32 $0, $2; mov.b32 $1, $3;",
+            "=&r,=&r,r,r",
+            [a, b],
+            (a.dtype, b.dtype),
+            is_pure=False,
+            pack=32 // BITS,
+        )
+    return a, b

@@ -106,8 +106,25 @@ def release(P: tl.constexpr) -> None:
 
 
 @block
+def claim_registers(P: tl.constexpr) -> None:
+    """ptxas gives a kernel all of its `maxnreg` if it holds this instruction, which never runs."""
+    COUNT: tl.constexpr = P.registers
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %nctaid.z; setp.eq.u32 p, $0, 0;"
+        f"@p setmaxnreg.inc.sync.aligned.u32 {COUNT}; }}",
+        "=r",
+        [],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@block
 def wait(P: tl.constexpr) -> None:
     """Wait until the previous kernel's writes are visible. No load or store may come before."""
+    if P.registers is not None:
+        claim_registers(P)
     if P.release == "at once":
         release(P)
     if P.early:

@@ -46,10 +46,11 @@ def worthwhile(parts: tl.tensor, length: tl.tensor, P: tl.constexpr) -> tl.tenso
 def parts_by_length(lengths_ptr: tl.tensor, sequences: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """Each sequence's first part, and how many it has. Rounding adds less than one to each."""
     index = tl.arange(0, P.sequences)
-    lengths = tl.load(lengths_ptr + index, index < sequences, 0).to(tl.int64)
-    total = tl.maximum(tl.sum(lengths, 0), 1)
-    counts = (lengths * (P.parts * sequences) + total // 2) // total
-    counts = tl.where(lengths > 0, worthwhile(counts, lengths, P), 0).to(tl.int32)
+    lengths = tl.load(lengths_ptr + index, index < sequences, 0)
+    sizes = tl.cdiv(lengths, 16)  # which keeps the products below within 32 bits
+    total = tl.maximum(tl.sum(sizes, 0), 1)
+    counts = (sizes * (P.parts * sequences) + total // 2) // total
+    counts = tl.where(lengths > 0, worthwhile(counts, lengths, P), 0)
     return tl.cumsum(counts, 0) - counts, counts
 
 
@@ -60,8 +61,23 @@ def entry(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @block
 def cache_row(pages_ptr: tl.tensor, key: tl.tensor, real: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """The page of a sequence's key, and its row there."""
-    return tl.load(pages_ptr + key // P.page, real, 0).to(tl.int64), key % P.page
+    """The page of a sequence's key, and its row there.
+
+    `tl.load` would read each page in one thread, and pass it on through shared memory.
+    """
+    pointers = pages_ptr + key // P.page
+    if P.ptx:
+        page = tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0; @p ld.global.b32 $0, [$1]; }",
+            "=&r,l,r",
+            [pointers, real.to(tl.int32)],
+            tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        page = tl.load(pointers, real, 0)
+    return page.to(tl.int64), key % P.page
 
 
 @block

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlib.kernels.matrix_blocks import dot, widen_fp8
+from fusedlib.kernels.matrix_blocks import dot, keep_order, together, widen_fp8
 from fusedlib.kernels.target import block, loop_bound, narrow, release, wait
 from fusedlib.ops.decode_attention.blocks import (
     LOWEST,
@@ -101,6 +101,10 @@ def cached_kernel(
         sequence, part = place // P.parts, place % P.parts
     sequence = sequence.to(tl.int64)
     length = tl.load(lengths_ptr + sequence, sequence < sequences, 0)
+    position = 0
+    if positions_ptr is not None:
+        position = tl.load(positions_ptr + sequence, sequence < sequences, 0).to(tl.int64)
+        position = tl.where(length > 0, position, 0)
     if not P.balanced:
         parts = worthwhile(P.parts, length, P)
     if part >= parts:
@@ -117,15 +121,12 @@ def cached_kernel(
         (keys_ptr + head * key_strides[2], key_strides[0], key_strides[1]),
         (values_ptr + head * value_strides[2], value_strides[0], value_strides[1]),
     )
-    key = tl.arange(0, P.tile_keys)
-    lead = load_keys(caches, pages_ptr, start + key, end, P)
-
-    member = tl.arange(0, P.tile_heads)[:, None]
+    key, member = tl.arange(0, P.tile_keys), tl.arange(0, P.tile_heads)[:, None]
     channel = tl.broadcast_to(tl.arange(0, P.tile_width)[None, :], (P.tile_heads, P.tile_width))
-    position = 0
-    if positions_ptr is not None:
-        position = tl.where(length > 0, tl.load(positions_ptr + sequence), 0).to(tl.int64)
+    k, v, real = load_keys(caches, pages_ptr, start + key, end, P)
     factors = head_factors(q_weight_ptr, table_ptr, position * table_stride, channel, P)
+    keep_order(P)
+    k, v = together(k, v, P)
     if k_scale_ptr is not None:
         log2_scale *= tl.load(k_scale_ptr)
     if P.constant:
@@ -139,7 +140,7 @@ def cached_kernel(
         tl.full((P.tile_heads, P.tile_keys), 0.0, tl.float32),
         tl.full((P.tile_heads, P.tile_width), 0.0, tl.float32),
     )
-    top, weights, total = attend(state, q, lead, log2_scale, P)
+    top, weights, total = attend(state, q, (k, v, real), log2_scale, P)
     if start + P.tile_keys < end:  # spares a short part the pipeline's start
         for first in tl.range(
             loop_bound(start + P.tile_keys), loop_bound(end), P.tile_keys, num_stages=P.stages

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlib.kernels.matrix_blocks import widen_fp8
+from fusedlib.kernels.matrix_blocks import keep_order, widen_fp8
 from fusedlib.kernels.target import block, e4m3_bits, loop_bound, narrow, release, wait
 from fusedlib.ops.decode_attention.blocks import (
     LOWEST,
@@ -107,6 +107,7 @@ def finish_kernel(
         top = tl.sum(narrow(q, T).to(tl.float32) * k, 1) * (log2_scale * k_scale)
         weight += 1.0
     if P.constant:
+        keep_order(P)
         wait(P)
 
     for start in tl.range(0, loop_bound(parts), P.tile_parts, num_stages=1):
@@ -114,6 +115,7 @@ def finish_kernel(
         rows = (first + part) * HEADS + query
         log_sums = tl.load(log_sums_ptr + rows, part < parts, float("-inf"))
         means = tl.load(means_ptr + rows * P.width + channel, (part < parts) & inside, 0.0)
+        keep_order(P)
         new_top = tl.maximum(top, tl.max(log_sums, 0))
         weights, shrink = tl.exp2(log_sums - new_top), tl.exp2(top - new_top)
         total = total * shrink + tl.sum(means * weights, 0)[None, :]

@@ -32,17 +32,17 @@ class Split(NamedTuple):
 def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
     """The launch rule, for so many pairs of a sequence and a key head: one wave of programs.
 
-    With few pairs latency rules, and a part should be one large tile. With more, small programs
-    hide each other's waits; and once every SM has a pair, a deep pipeline does.
+    With few pairs latency rules, and a part should be one large tile. With more, twelve warps on
+    each SM hide each other's waits. A deeper pipeline would shrink the neighbouring kernels' L1.
     """
     gpu = target(device)
     if pairs <= 8:
-        s = Split(min(2 * gpu.processors // pairs, 64), 128, 3, 4, "itself", 1, 16, 80)
-    elif pairs <= gpu.processors:
-        parts = min(6 * gpu.processors // pairs, 32)
-        s = Split(parts, 32, 3, 2, "after the wait", 1 if parts <= 16 else 2, bucket(parts), 32)
+        s = Split(min(2 * gpu.processors // pairs, 64), 128, 2, 8, "after the wait", 2, 16, 112)
     else:
-        s = Split(1, 64, 5, 4, "after the wait", 1, 1, 64)
+        warps = 4 if 32 < pairs <= 64 else 2
+        parts = min(max(12 // warps * gpu.processors // pairs, 1), 32)
+        finish_warps = 1 if parts <= 16 else 2
+        s = Split(parts, 16 * warps, 2, warps, "after the wait", finish_warps, bucket(parts), 32)
     smaller = max(row_bytes // 256, 1) * (1 if gpu.shared_bytes > 2**17 else 2)
     return s._replace(tile_keys=max(s.tile_keys // smaller, 16), stages=s.stages if gpu.ptx else 1)
 

@@ -12,23 +12,20 @@ from torch import Tensor
 
 from fusedlib.kernels.gemv_blocks import (
     GemvPlan,
-    Matrix,
-    Tiling,
     gemv_fields,
     lanes,
     load_weights,
-    matrix,
     prefetch_scales,
     product,
     result_at,
     scale_strides,
     sums_at,
     swiglu,
-    tiling,
 )
 from fusedlib.kernels.launch import bucket, launch, row_stride
 from fusedlib.kernels.sum_parts import sum_parts
 from fusedlib.kernels.target import block, narrow, prefetch, wait
+from fusedlib.kernels.tiling import Matrix, Tiling, matrix, tiling
 from fusedlib.ops.experts.grouping import group_pairs
 from fusedlib.ops.linear.kernel import fusable, normed
 from fusedlib.reference.weights import Norm, Weight
@@ -175,13 +172,14 @@ def down_kernel(
 
 
 def gate_up_tiling(weight: Matrix, size: int, jobs: int) -> Tiling:
-    return tiling(weight, size, 32, jobs, "after the wait")._replace(held=2)
+    return tiling(weight, size, size == 1, jobs)._replace(release="after the wait")
 
 
 def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
     """With a warp for each expert, rows are cut into the most slices that leave none ragged."""
     if size > 1:
-        return tiling(weight, size, 16, jobs, "after the wait")._replace(held=3)
+        t = tiling(weight, size, False, jobs)  # with few jobs, more can be loaded before the wait
+        return t._replace(held=3) if jobs <= 64 and not t.registers and size == 8 else t
     row_bytes = weight.depth * weight.dtype.itemsize
     slices = min((8, 4, 2, 1), key=lambda count: -row_bytes % (64 * count))
     return Tiling(1, 32, slices, slots, 1, 1, 3, "after the wait")

@@ -9,22 +9,19 @@ from torch import Tensor
 
 from fusedlib.kernels.gemv_blocks import (
     GemvPlan,
-    Matrix,
-    Tiling,
     gemv_fields,
     lanes,
     load_weights,
-    matrix,
     prefetch_scales,
     product,
     result_at,
     scale_strides,
     swiglu,
-    tiling,
     weight_row,
 )
 from fusedlib.kernels.launch import bucket, launch, row_stride
 from fusedlib.kernels.target import narrow, prefetch, wait
+from fusedlib.kernels.tiling import Matrix, Tiling, matrix, tiling
 from fusedlib.reference.weights import Norm, Weight
 
 NARROW = 512
@@ -89,12 +86,9 @@ def gemv_kernel(
 
 
 def linear_tiling(weight: Matrix, tokens: int, normed: bool) -> Tiling:
-    """A router has too few rows to fill the GPU, so its tokens go to more programs.
-
-    Under a norm each token costs twice the loads, which taller tiles share among more rows.
-    """
+    """A router has too few rows to fill the GPU, so its tokens go to more programs."""
     each = min(tokens, 8 if weight.rows > NARROW else 2 if tokens <= 8 else 4)
-    return tiling(weight, each, 32 if normed and each < 8 else 16, tokens // each)
+    return tiling(weight, each, normed, tokens // each)
 
 
 @cache

@@ -58,7 +58,7 @@ def linear(
     constant: bool,
 ) -> Tensor:
     if takes_gemv(len(x), weight):
-        apart = len(x) > GEMV_TOKENS // 2 and len(weight.values) > _WIDE
+        apart = len(x) > 1 and len(weight.values) > _WIDE
         x, norm = (normed(x, norm), None) if apart else fusable(x, norm)
         return gemv(x, weight, norm, gated, scale, residual, out_dtype, constant)
     x, scales = quantized(x, weight, norm) if weight.scaling else (normed(x, norm), None)

@@ -1,0 +1,109 @@
+"""The GEMV's launch rule, fitted in a chain of layers on an H200.
+
+Memory is kept busiest by warps that seldom meet at a barrier, with 4 to 8 KiB in flight each. So
+warps share rows only where there are too few rows to fill the GPU.
+"""
+
+from typing import NamedTuple
+
+import torch
+from triton import cdiv
+
+from fusedlib.kernels.launch import Release, bucket
+from fusedlib.kernels.target import target
+from fusedlib.reference.weights import Weight
+
+_SMALL = 2**24
+"""Bytes of weights that wait in registers while the kernel before still runs."""
+
+
+class Matrix(NamedTuple):
+    """All that a launch rule may know of a weight."""
+
+    device: torch.device
+    dtype: torch.dtype
+    rows: int
+    depth: int
+    scaling: str | None
+
+
+def matrix(weight: Weight) -> Matrix:
+    values = weight.values
+    return Matrix(values.device, values.dtype, *values.shape[-2:], weight.scaling)
+
+
+class Tiling(NamedTuple):
+    """What a launch rule chooses."""
+
+    tokens: int
+    """Per program."""
+    height: int
+    """Rows of a warp's tile, from 16: weight rows times slices."""
+    slices: int
+    across: int
+    """Warps that share rows, and split the depth."""
+    down: int = 1
+    """Groups of such warps in a program, each with rows of its own."""
+    runs: int = 1
+    """Spans that a lane holds of each row of a tile."""
+    held: int = 1
+    """Tiles whose loads are in flight together."""
+    release: Release = "at once"
+    registers: int | None = None
+
+
+def tiling(weight: Matrix, tokens: int, normed: bool, copies: int = 1) -> Tiling:
+    """For `copies` products of this size, of `tokens` tokens each.
+
+    Under a norm each token costs twice the loads, which taller tiles share among more rows.
+    """
+    small = copies * weight.rows * weight.depth * weight.dtype.itemsize <= _SMALL
+    height = 32 if normed else 16
+    if tokens == 1 or (small and tokens < 8):
+        return _sliced(weight, tokens, height, copies, small)
+    return _whole(weight, max(tokens, 8), height, normed, copies, small)
+
+
+def _across(groups: int, wanted: int, tiles: int) -> int:
+    return min(bucket(cdiv(wanted, groups)), bucket(tiles), 8)
+
+
+def _sliced(weight: Matrix, tokens: int, height: int, copies: int, small: bool) -> Tiling:
+    """Slices fill the matrix unit's columns. A warp then has few rows, and there are many warps."""
+    processors, size, slices = target(weight.device).processors, weight.dtype.itemsize, 8 // tokens
+    groups = copies * cdiv(weight.rows * slices, height)
+    runs = 2 if height == 32 and groups > 32 * processors else 1
+    tiles = cdiv(weight.depth * size, 64 * runs * slices)
+    warps = 13 if not small else 18 if tokens == 1 else 9
+    across = _across(groups, processors * warps, tiles)
+    if height == 16:  # with so few sums to add up, short programs are cheap
+        across = min(max(across, bucket(cdiv(tiles, 10))), 8)
+    loads = 4 if small and tokens == 1 else 8 if small else 6 if height == 16 else 8 * size
+    held = max(loads // (height // 8 * runs), 1)
+    return Tiling(tokens, height, slices, across, 2 if across <= 2 else 1, runs, held)
+
+
+def _whole(
+    weight: Matrix, tokens: int, height: int, normed: bool, copies: int, small: bool
+) -> Tiling:
+    """A warp has 16 rows or more, so there are either several waves of warps, or just one.
+
+    One wave must fill every SM's registers. Programs that start early go wherever there is room,
+    and with room to spare they crowd onto a few SMs, which takes up to three times as long.
+    """
+    processors, size = target(weight.device).processors, weight.dtype.itemsize
+    tiles, groups = cdiv(weight.depth * size, 128), copies * cdiv(weight.rows, height)
+    long = tiles > 8 and not small
+    if long and height == 16 and 20 * processors < groups <= 36 * processors:
+        height, groups = 32, cdiv(groups, 2)
+    several = groups > 20 * processors
+    across = _across(groups, processors * (60 if several and long else 9), tiles)
+    t = Tiling(tokens, height, 1, across, 2 if across == 1 else 1, runs=2, held=32 // height)
+    if several or not long:
+        return t
+    warps = cdiv(cdiv(groups, t.down), processors) * t.down * across
+    registers = min(512 // cdiv(warps, 4), 255) // 8 * 8  # of a quarter SM's 512 a lane
+    per_tile = height + tokens * 2 // size * (1 + normed) + 4 * (weight.scaling == "block")
+    fixed = height * tokens // 16 + (16 if across == 1 else 28)  # sums, pointers and the epilogue
+    room = (registers - fixed) // per_tile
+    return t._replace(held=min(room, 5), registers=registers) if room else t._replace(held=1)
