@@ -15,3 +15,7 @@ class InputError(FusedlibError, ValueError):
 
 class Unavailable(FusedlibError, RuntimeError):
     """A back end, peer, device or model cannot serve this call here. The message says why."""
+
+
+class OutOfBounds(Exception):
+    """An interpreted kernel read or wrote outside its tensors."""

@@ -18,6 +18,8 @@ from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
+from fusedlib.study.bounds import check_bounds
+
 _AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 """NumPy lacks these types, so the interpreter holds their bits in integers."""
 
@@ -28,6 +30,7 @@ def mend() -> None:
     if not triton.knobs.runtime.interpret:
         return
     warnings.filterwarnings("ignore", "All-NaN slice")
+    check_bounds()
     builder = InterpreterBuilder
     for name in ("cast_impl", "create_fp_to_fp"):
         setattr(builder, name, _casting(getattr(builder, name)))

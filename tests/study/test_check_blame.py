@@ -158,6 +158,24 @@ def test_the_interpreter_takes_bfloat16_dots_float_arguments_and_pdl():
     worker.stop()
 
 
+@triton.jit
+def unmasked_store(x_ptr, out_ptr, stride, width, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + row * stride + columns, columns < width)
+    tl.store(out_ptr + row * width + columns, 2 * x)
+
+
+@no_gpu
+def test_a_store_past_the_output_fails_though_every_value_is_right():
+    def launch(x):
+        unmasked_store[(len(x),)](x, out := x.new_empty(x.shape), x.stride(0), x.shape[1], 32)
+        return out
+
+    failure = fl.check(replace(DOUBLE, op=launch), cases=["wide"], tokens=[2]).failures[0]
+    assert "tl.store reaches 8 elements outside every tensor" in failure
+    assert "check offsets, masks and the grid" in failure
+
+
 def test_an_endless_loop_is_announced_and_given_up_after_three_hangs(capsys):
     cases = [fl.Case(f"case {width}", {"width": width}) for width in range(1, 6)]
     result = fl.check(replace(DOUBLE, op=lambda x: time.sleep(99), cases=cases), timeout=0.3)

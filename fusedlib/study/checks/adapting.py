@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlib.errors import InputError, Unavailable
+from fusedlib.errors import InputError, OutOfBounds, Unavailable
 from fusedlib.fusions.fusion import Fusion, Inputs
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.reference.formats import Format, Quantized
@@ -29,6 +29,8 @@ def declining(function: Kernel, /, *args: Any, **keywords: Any) -> Any:
         return function(*args, **keywords)
     except Exception as error:
         for cause in _causes(error):  # the interpreter wraps what a kernel raises
+            if isinstance(cause, OutOfBounds):
+                raise cause from None
             if isinstance(cause, NotImplementedError):
                 raise Unavailable(f"NotImplementedError: {cause}") from None
         if isinstance(error, AssertionError | RuntimeError | ValueError):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 from tqdm.auto import tqdm
 
-from fusedlib.errors import InputError, Unavailable
+from fusedlib.errors import InputError, OutOfBounds, Unavailable
 from fusedlib.evidence.kernel_records import YOURS, Check
 from fusedlib.fusions.fusion import Awkward, Case, Fusion, Inputs
 from fusedlib.fusions.judges import Finding
@@ -116,6 +116,8 @@ def check_one(
             result, _ = watch(lambda: kernel(**given))  # a replayed call would skip the poison
     except Unavailable as reason:
         return record("skipped", detail=str(reason))
+    except OutOfBounds as access:
+        return record("failed", None, f"strayed: {access}")
     except Exception as error:
         if awkward.refusable and isinstance(error, ValueError | IndexError):
             return record("passed", 0.0)

@@ -19,12 +19,13 @@ from fusedlib.study.checks.check import backend_kernels
 from fusedlib.study.environment import default_device
 from fusedlib.study.parts import DTYPES, Options
 
-_TRIES = {"hung": 0, "crashed": 8, "raised": 40, "differed": 40}
+_TRIES = {"hung": 0, "crashed": 8, "strayed": 40, "raised": 40, "differed": 40}
 """Further calls spent on shrinking. A hang costs the whole timeout, and a crash a new process."""
 _STRAY = "an access outside a tensor: check offsets, masks and the grid"
 _ON_ANY_INPUT = {
     "hung": "a loop or a wait that never ends; if the kernel is only slow, raise timeout",
     "crashed": _STRAY,
+    "strayed": _STRAY,
     "raised": "see the exception",
     "differed": "it is wrong on ordinary input, so check the formula and the outputs' layout",
 }
