@@ -54,7 +54,7 @@ def audit(
         raise InputError("give the results to audit: fusedlib audit OFF [ON]")
 
     from fusedlib.evidence import audit as evidence
-    from fusedlib.evidence.readers.result import quotable
+    from fusedlib.evidence.readers.quoting import quotable
     from fusedlib.report.audit import AuditDocument
     from fusedlib.report.document import Block, Caption, Code, Heading
 

@@ -1,26 +1,29 @@
 """The verdict on results that other tools wrote, by the rules that judge fusedlib's own runs."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 from typing import Any, Literal
 
 from fusedlib.errors import InputError
 from fusedlib.evidence.accuracy import scores_verdict
-from fusedlib.evidence.readers import MAX_RESULTS, Source, arms, read, values
+from fusedlib.evidence.comparability import figures
+from fusedlib.evidence.readers import MAX_RESULTS, Source, arms, groups, names, read
 from fusedlib.evidence.readers.arms import Entry
 from fusedlib.evidence.readers.labels import Arm
-from fusedlib.evidence.readers.result import Result, quotable
+from fusedlib.evidence.readers.quoting import quotable
+from fusedlib.evidence.readers.result import Result, Unread
 from fusedlib.evidence.speed import speed_verdict
 from fusedlib.evidence.statistics import mcnemar
-from fusedlib.evidence.verdict import Metric, Verdict, not_comparable
+from fusedlib.evidence.verdict import Metric, Verdict, gravest, not_comparable
 
 Part = Literal["speed", "accuracy"]
 Labels = str | Sequence[str]
 
-_GRAVEST_FIRST = (
-    *("regression", "trade-off", "not comparable", "inconclusive"),
-    *("no baseline", "equivalent", "gain"),
-)
+_TEMPLATE = re.compile(r"(?i)purpose|summary|motivation|(?:test )?(?:plan|results?)|accuracy")
+"""Headings that any pull request has, and that so make no title."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,23 @@ class Comparison:
     off: list[str]
     on: list[str]
     verdict: Verdict
+
+    @property
+    def why(self) -> str:
+        """The reason that decided the verdict."""
+        verdict = self.verdict
+        if verdict.verdict == "inconclusive" and verdict.primary:
+            lead = verdict.metrics[verdict.primary]
+            if lead.interval or lead.difference_interval:
+                doubt = "The runs rule out neither a change nor its absence."
+            elif self.part == "speed":
+                doubt = "An arm has one run, so the noise is unknown."
+            else:
+                doubt = "No count of problems is given, so the noise is unknown."
+            return " ".join(filter(None, [verdict.alarm, doubt]))
+        return (
+            verdict.verdict in ("regression", "trade-off") and verdict.alarm
+        ) or verdict.reasons[0]
 
 
 @dataclass(frozen=True)
@@ -63,9 +83,10 @@ class Audit:
         found = [comparison for comparison in self.comparisons if comparison.part == part]
         if len(found) < 2:
             return found[0].verdict if found else None
-        worst = min(found, key=lambda c: _GRAVEST_FIRST.index(c.verdict.verdict))
+        verdict = gravest(comparison.verdict for comparison in found)
+        worst = next(comparison for comparison in found if comparison.verdict is verdict)
         reason = f"This is the gravest of {len(found)} comparisons: {worst.title or 'untitled'}."
-        return replace(worst.verdict, reasons=[reason, *worst.verdict.reasons])
+        return replace(verdict, reasons=[*verdict.reasons, reason])
 
 
 def audit(
@@ -91,51 +112,44 @@ def audit(
     primary: the metric that decides speed; the others are guards.
     max_concurrency, prefix_cache: facts about the runs that their results leave out.
     """
-    unnamed = values.metric(metric) if metric else None
+    unnamed = names.metric(metric) if metric else None
     if metric and not unnamed:
         raise InputError(f"--metric: {quotable(metric)!r} is not a metric such as mean_ttft_ms")
     if max_concurrency is not None and max_concurrency < 1:
         raise InputError(f"--max-concurrency: {max_concurrency} is below 1")
     if not sources:
         sources, off, on = (off or (), on or ()), (), ()
-    notes: list[str] = []
-    results = [(i, result) for i, s in enumerate(sources) for result in read(s, notes, unnamed)]
+    unread, notes = Unread(), list[str]()
+    results = [(i, result) for i, s in enumerate(sources) for result in read(s, unread, unnamed)]
     if not 0 < len(results) <= MAX_RESULTS:
         raise InputError(f"an audit takes from 1 to {MAX_RESULTS:,} results, not {len(results):,}")
     entries = [Entry(result, n, source) for n, (source, result) in enumerate(results, 1)]
     for label in _listed(only):
-        kept = arms.matching(entries, label, "--only")
-        entries = [entry for entry in entries if entry.number in kept]
+        entries = arms.matching(entries, label, "--only")
     options: dict[Arm, list[str]] = {"off": _listed(off), "on": _listed(on)}
-    picked = {
-        arm: {n for label in labels for n in arms.matching(entries, label, f"--{arm}")}
-        for arm, labels in options.items()
-        if labels
-    }
+    arms.choose(entries, options)
 
-    def speed(off: list[Entry], on: list[Entry]) -> Verdict:
-        stated = {"max_concurrency": max_concurrency} if max_concurrency else {}
-        runs = ([{**stated, **e.result.settings, **e.result.figures} for e in a] for a in (off, on))
-        verdict = speed_verdict(*runs, paired=paired, primary=primary, prefix_cache=prefix_cache)
-        given = [set(entry.result.figures) for entry in (*off, *on)]
-        if partial := sorted(set.union(*given) - set.intersection(*given)):
-            reason = f"Not compared, since some runs lack them: {', '.join(partial)}."
-            return replace(verdict, reasons=[*verdict.reasons, reason])
-        return verdict
-
-    comparisons: list[Comparison] = []
+    stated = {"max_concurrency": max_concurrency} if max_concurrency else {}
+    speed = partial(_speed, stated, paired=paired, primary=primary, prefix_cache=prefix_cache)
     parts: dict[Part, list[Entry]] = {
         "speed": [entry for entry in entries if entry.result.figures],
         "accuracy": [entry for entry in entries if entry.result.scores],
     }
+    comparisons: list[Comparison] = []
     for part, members in parts.items():
-        if members:
-            arms.assign(members, picked, len(sources) == 2, notes)
-            judge = speed if part == "speed" else _accuracy
-            comparisons += _compare(part, _distinct(members, notes), judge)
+        if not members:
+            continue
+        arms.assign(members, [arm for arm in options if options[arm]], len(sources) == 2, notes)
+        found = groups.workloads(groups.distinct(members, notes))
+        varying = groups.differing([entry.result for entry in members])
+        for group in found:
+            sides = [_in_order([e for e in group if e.arm == arm]) for arm in options]
+            verdict = (speed if part == "speed" else _accuracy)(*sides, looks=len(found))
+            before, after = ([entry.title for entry in side] for side in sides)
+            comparisons.append(Comparison(part, _title(group, varying), before, after, verdict))
     if not comparisons:
         raise InputError("the results hold no figures")
-    return Audit(comparisons, [*notes, *_trend(comparisons)])
+    return Audit(comparisons, [*notes, *_trend(comparisons), *unread.notes()])
 
 
 def _listed(labels: object) -> list[str]:
@@ -143,81 +157,90 @@ def _listed(labels: object) -> list[str]:
     return [str(label) for label in many if label is not None]
 
 
-def _distinct(entries: list[Entry], notes: list[str]) -> list[Entry]:
-    """Each run once, though a folder may hold its JSON, its log and its samples."""
-    kept, copies, first = [], [], dict[Hashable, Result]()
-    for entry in (entry for entry in entries if entry.arm):
-        result = entry.result
-        keys = ("duration", "output_throughput", "mean_ttft_ms", "mean_tpot_ms")
-        marks = [round(result.figures[key], 2) for key in keys if key in result.figures]
-        marks += sorted(round(s.accuracy, 4) for n, s in result.scores.items() if n != "numeric")
-        twin = first.setdefault((entry.arm, *marks), result)
-        clash = any(twin.settings.get(key, v) != v for key, v in result.settings.items())
-        if twin.file == result.file or clash or (result.figures and len(marks) < 3):
-            kept.append(entry)
-            continue
-        twin.settings |= result.settings
-        if any(score.answers for score in result.scores.values()):
-            twin.scores = result.scores
-        copies.append(f"{twin.file} and {result.file}")
-    if copies:
-        more = f", and {len(copies) - 1} more such pairs" if copies[1:] else ""
-        notes.append(f"Two files that hold one run count once: {copies[0]}{more}.")
-    return kept
+def _in_order(arm: list[Entry]) -> list[Entry]:
+    """By round, where every run has one, so that pairs are of the same round."""
+    numbered = all(entry.result.round is not None for entry in arm)
+    return sorted(arm, key=lambda entry: entry.result.round or 0) if numbered else arm
 
 
-def _compare(
-    part: Part, entries: list[Entry], judge: Callable[[list[Entry], list[Entry]], Verdict]
-) -> Iterator[Comparison]:
-    groups = _groups(entries)
-    seen = [dict(group[0].result.settings) for group in groups]
-    varying = {key for settings in seen for key, v in settings.items() if seen[0].get(key) != v}
-    for group in groups:
-        off, on = ([entry for entry in group if entry.arm == arm] for arm in ("off", "on"))
-        arms.require_alike(off)
-        arms.require_alike(on)
-        labels = ([entry.title for entry in arm] for arm in (off, on))
-        yield Comparison(part, _title(group, varying), next(labels), next(labels), judge(off, on))
+def _title(group: list[Entry], varying: list[str]) -> str:
+    """The headings and settings that all of a comparison's results share."""
+    results = [entry.result for entry in group]
+    differing = groups.differing(results)
+    settings = {key: value for key, value in results[0].settings.items() if key not in differing}
+    words = [w for w in results[0].section if all(w in result.section for result in results)]
+    words = [w for w in words if len(w.split()) < 8 and not _TEMPLATE.fullmatch(w)][-3:]
+    said = " ".join(words).lower()
+    for key, value in sorted(settings.items(), key=lambda pair: pair[0] != "model_id"):
+        text = value if isinstance(value, str) else f"{value:g}"
+        if key in ("model_id", "task", "workload"):
+            words += [text] if text.lower() not in said else []
+        elif key in varying and not key.endswith(("hash", "hashes")):
+            words += [f"{key}={text}"] if key not in said or text not in said else []
+    return ", ".join(map(quotable, words))
 
 
-def _groups(entries: list[Entry]) -> list[list[Entry]]:
-    """The finest split into workloads that sets an off run against an on run."""
-    keys: list[Callable[[Result], Hashable]] = [
-        lambda result: (result.section, frozenset(result.settings.items())),
-        lambda result: frozenset(result.settings.items()),
-        lambda result: result.settings.get("task"),
+def _speed(stated: dict[str, int], off: list[Entry], on: list[Entry], **options: Any) -> Verdict:
+    results = [entry.result for entry in (*off, *on)]
+    before, after = ([{**stated, **_run(entry.result)} for entry in arm] for arm in (off, on))
+    verdict = speed_verdict(before, after, **options)
+    metrics = dict(verdict.metrics)
+    for key in dict.fromkeys(key for result in results for key in result.figures):
+        old, new = (fmean(got) if (got := figures(arm, key)) else None for arm in (before, after))
+        metrics.setdefault(key, Metric(old, new, new / old if old and new else None))
+    reasons = [*verdict.reasons, *_false_claims(results, metrics), *_other_headings(off, on)]
+    verdict = replace(verdict, metrics=metrics, reasons=reasons)
+    return _if_alike(verdict, results)
+
+
+def _run(result: Result) -> dict[str, object]:
+    design = {key: v for key, v in (("date", result.date), ("launch", result.launch)) if v}
+    return {**result.settings, **result.figures, **design, "resolution": result.resolution}
+
+
+def _false_claims(results: list[Result], metrics: dict[str, Metric]) -> Iterator[str]:
+    """A printed speed-up that no metric of a single pair of runs bears out."""
+    speedups = [
+        1 / m.ratio if key.endswith(("_ms", "_us", "duration")) else m.ratio
+        for key, m in metrics.items()
+        if m.ratio
     ]
-    for key in keys:
-        groups: dict[Hashable, list[Entry]] = {}
-        for entry in entries:
-            groups.setdefault(key(entry.result), []).append(entry)
-        most = max((len({entry.arm for entry in group}) for group in groups.values()), default=0)
-        if most == len({entry.arm for entry in entries}):
-            return list(groups.values())
-    return [entries]
+    for claim in results[-1].claims if speedups and len(results) == 2 else ():
+        if all(abs(claim.value - real) > claim.step + 0.02 * real for real in speedups):
+            yield f"The table claims {claim.value:g}x, but its figures give {speedups[0]:.2f}x."
 
 
-def _title(group: list[Entry], varying: set[str]) -> str:
-    """The heading and settings that all of a comparison's results share."""
-    shared = dict(set.intersection(*(set(entry.result.settings.items()) for entry in group)))
-    sections = {entry.result.section for entry in group}
-    section = sections.pop() if len(sections) == 1 else ""
-    names = [str(shared.get(key, "")) for key in ("model_id", "task")]
-    words = [section, *(name for name in names if name.lower() not in section.lower())]
-    words += [f"{key}={shared[key]:g}" for key in values.SETTINGS if key in varying & shared.keys()]
-    return ", ".join(map(quotable, filter(None, words)))
+def _other_headings(off: list[Entry], on: list[Entry]) -> Iterator[str]:
+    before, after = ({word for e in arm for word in e.result.section} for arm in (off, on))
+    if before - after and after - before:
+        a, b = (quotable(min(own)) for own in (before - after, after - before))
+        yield f"The arms stand under different headings, such as {a!r} and {b!r}."
 
 
-def _accuracy(off: list[Entry], on: list[Entry]) -> Verdict:
+def _accuracy(off: list[Entry], on: list[Entry], looks: int) -> Verdict:
     if len(off) > 1 or len(on) > 1:
         raise arms.unsettled("accuracy takes one evaluation for each arm and task", [*off, *on])
     before, after = (arm[0].result if arm else Result(0) for arm in (off, on))
-    verdict = scores_verdict(before.scores, after.scores)
-    differing = [key for key, v in before.settings.items() if after.settings.get(key, v) != v]
-    if not differing or verdict.verdict == "not comparable":
+    verdict = scores_verdict(before.scores, after.scores, looks)
+    lone = {name: Metric(score.accuracy, None) for name, score in before.scores.items()}
+    lone |= {name: Metric(None, score.accuracy) for name, score in after.scores.items()}
+    metrics = verdict.metrics | {name: m for name, m in lone.items() if name not in verdict.metrics}
+    reasons = [*verdict.reasons, *_other_headings(off, on)]
+    return _if_alike(replace(verdict, metrics=metrics, reasons=reasons), [before, after])
+
+
+def _if_alike(verdict: Verdict, results: list[Result]) -> Verdict:
+    """The verdict, unless the results state different models or settings."""
+    if not (differing := groups.differing(results)):
         return verdict
-    reason = f"The arms were not asked the same thing: they differ in {', '.join(differing)}."
-    return not_comparable([reason], {n: Metric(m.off, m.on) for n, m in verdict.metrics.items()})
+    reason = f"The arms were not asked the same thing: they differ in {', '.join(differing)}"
+    if "model_id" in differing:
+        models = dict.fromkeys(quotable(str(r.settings.get("model_id", ""))) for r in results)
+        reason += f" ({' and '.join(filter(None, models))})"
+    metrics = {name: Metric(m.off, m.on) for name, m in verdict.metrics.items()}
+    others = verdict.reasons if verdict.verdict == "not comparable" else []
+    reasons = [f"{reason}.", *others] if "model_id" in differing else [*others, f"{reason}."]
+    return not_comparable(reasons, metrics)
 
 
 def _trend(comparisons: list[Comparison]) -> Iterator[str]:

@@ -15,6 +15,7 @@ class PullRequest:
     """What its authors changed, claimed and ran, and what their figures show."""
 
     source: str
+    url: str
     change: str
     claim: str
     workload: str

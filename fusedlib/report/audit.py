@@ -8,20 +8,21 @@ from typing import Any
 from fusedlib.evidence import audit as evidence
 from fusedlib.evidence.audit import Audit, Comparison
 from fusedlib.evidence.published import PullRequest, published
-from fusedlib.evidence.verdict import recommendation
+from fusedlib.evidence.verdict import Verdict, recommendation
 from fusedlib.report.document import (
     Block,
     Bullets,
     Caption,
     Folded,
     Heading,
+    Line,
     Link,
     Mark,
     Paragraph,
     Table,
 )
 from fusedlib.report.render import Document
-from fusedlib.report.verdicts import verdict_blocks, verdict_mark
+from fusedlib.report.verdicts import metric_cells, verdict_blocks, verdict_mark
 from fusedlib.report.wording import NONE
 
 
@@ -33,8 +34,7 @@ class AuditDocument(Document):
         self.comparisons, self.notes, self.to_json = found.comparisons, found.notes, found.to_json
         blocks = [*lead, Paragraph(Mark(recommendation(found.speed, found.accuracy)))]
         many = len(found.comparisons) > 2
-        blocks += [_overview(found.comparisons)] if many else []
-        blocks += [Bullets(found.notes)] if found.notes else []
+        blocks += [_overview(found.comparisons), *([Bullets(found.notes)] if found.notes else [])]
         for comparison in found.comparisons:
             title = ": ".join(filter(None, [comparison.part.capitalize(), comparison.title]))
             arms = Caption(f"Off: {_runs(comparison.off)}. On: {_runs(comparison.on)}.")
@@ -71,6 +71,7 @@ def pull_requests(fusions: Iterable[str]) -> Document:
     rows = [
         [
             Link(fusion, f"audit.ipynb#{fusion}"),
+            Link(found.source, found.url),
             found.claim,
             verdict_mark(found.audit.speed),
             verdict_mark(found.audit.accuracy),
@@ -78,7 +79,7 @@ def pull_requests(fusions: Iterable[str]) -> Document:
         for fusion in fusions
         if (found := published(fusion))
     ]
-    return Document([Table(["fusion", "claim", "speed", "accuracy"], rows)])
+    return Document([Table(["fusion", "pull request", "claim", "speed", "accuracy"], rows)])
 
 
 def _unpublished() -> Document:
@@ -86,19 +87,24 @@ def _unpublished() -> Document:
 
 
 def _claim(found: PullRequest) -> list[Block]:
-    credit = f"Figures by the authors of the pull request in {found.source}, on their hardware."
+    credit = ("Figures by the authors of ", Link(found.source, found.url), ", on their hardware. ")
     return [
         Paragraph((f"{found.change} ", Mark("The claim:"), f" {found.claim}")),
-        Caption(f"{credit} {found.workload}"),
+        Caption((*credit, found.workload)),
     ]
 
 
 def _overview(comparisons: list[Comparison]) -> Table:
     rows = [
-        [c.part, c.title or NONE, verdict_mark(c.verdict), c.verdict.reasons[0]]
-        for c in comparisons
+        [c.title or NONE, *_lead(c.verdict), verdict_mark(c.verdict), c.why] for c in comparisons
     ]
-    return Table(["part", "results", "verdict", "first reason"], rows)
+    return Table(["results", "metric", "off", "on", "change", "verdict", "why"], rows)
+
+
+def _lead(verdict: Verdict) -> list[Line]:
+    """The metric that decides, in both arms, and its change."""
+    name = verdict.primary or next(iter(verdict.metrics), None)
+    return [name, *metric_cells(name, verdict.metrics[name])[:3]] if name else [NONE] * 4
 
 
 def _runs(labels: list[str]) -> str:

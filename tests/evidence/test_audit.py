@@ -61,7 +61,7 @@ def test_each_workload_of_a_sweep_is_judged_apart_and_the_gravest_leads():
     verdicts = {c.title: c.verdict.verdict for c in found.comparisons}
     assert verdicts == {"request_rate=1": "inconclusive", "request_rate=8": "not comparable"}
     assert found.speed.verdict == "not comparable"
-    assert "gravest of 2 comparisons: request_rate=8" in found.speed.reasons[0]
+    assert "gravest of 2 comparisons: request_rate=8" in found.speed.reasons[-1]
 
 
 @pytest.mark.parametrize("sources", [1, 2])

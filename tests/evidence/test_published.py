@@ -19,7 +19,7 @@ def test_the_rules_reach_each_pull_requests_verdict(fusion, speed, accuracy, rea
     found = published(fusion).audit
     for part, verdicts in {"speed": speed, "accuracy": accuracy}.items():
         assert [c.verdict.verdict for c in found.comparisons if c.part == part] == verdicts
-    assert reason in " ".join(found.speed.reasons)
+    assert reason in " ".join(r for c in found.comparisons for r in c.verdict.reasons)
 
 
 def test_six_of_seven_models_fall_which_is_not_yet_significant():

@@ -65,3 +65,14 @@ def test_a_study_credits_its_pull_request_and_links_to_its_audit():
     page = show_published("mla_norm_quant").html()
     assert "ROCm/ATOM" in page
     assert 'href="audit.ipynb#mla_norm_quant"' in page
+
+
+def test_no_user_host_or_folder_is_shared(tmp_path):
+    (file := tmp_path / "runs.md").write_text(
+        "(venv) alice@gpubox:~/vllm$ ./bench.sh\nLogs of /home/alice/runs/7 on 10.1.2.3\n"
+        "Metric|off|on\nMean TTFT|1|2\nOther|3|4\n"
+        + run(model_id="/mnt/alice/models/tiny", label="off")
+    )
+    shown = everything_shown(file)
+    assert "runs.md, line 5" in shown
+    assert not any(word in shown for word in ("alice", "gpubox", "10.1.2.3", str(tmp_path)))

@@ -1,17 +1,21 @@
-"""Decides which results are the off arm and which the on arm, or says what would settle it."""
+"""Decides which results are the off arm and which the on arm, or asks."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.readers.labels import Arm, arm_of, stem
-from fusedlib.evidence.readers.result import Result, quotable
+from fusedlib.evidence.readers import labels
+from fusedlib.evidence.readers.labels import OTHER, Arm
+from fusedlib.evidence.readers.names import SETTINGS
+from fusedlib.evidence.readers.quoting import quotable
+from fusedlib.evidence.readers.result import Result
 
-_OTHER: dict[Arm, Arm] = {"off": "on", "on": "off"}
 _LISTED = 16
+_FACTS = {*SETTINGS, "model_id", "task", "dataset_name"}
+"""Settings that make another workload, even where the user calls them arms."""
 _SHOWN = ("num_prompts", "request_rate", "random_input_len", "random_output_len")
 
 
@@ -25,43 +29,85 @@ class Entry:
     arm: Arm | None = None
     chosen: bool = False
     """The user named it with --off or --on."""
+    listed: bool = False
+    """It is one of several that the user named for its arm, and so a repeat by their word."""
 
     @property
     def names(self) -> list[str]:
-        """All that it may be called, most telling first."""
+        """All that it may be called, in lower case."""
         result = self.result
-        paths = [result.file.stem, *reversed(result.file.parts), str(result.file)]
-        return [result.label, *result.tags, *paths, result.section]
+        paths = [result.file.stem, *result.file.parts, str(result.file)]
+        names = [result.label, *result.tags, *paths, *result.section, *_settings(result)]
+        return [name.lower() for name in names]
 
     @property
     def title(self) -> str:
         result = self.result
         line = f" line {result.line}" if result.line > 1 else ""
-        return quotable(result.label or "/".join(result.file.parts[-2:]) + line)
+        return quotable(result.label) or result.name + line
 
 
-def matching(entries: Sequence[Entry], label: str, option: str) -> set[int]:
-    """The numbers of the entries called `label`, or else of those that have it as a word."""
+def grouped(entries: Iterable[Entry], key: Callable[[Result], Hashable]) -> list[list[Entry]]:
+    groups: dict[Hashable, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(key(entry.result), []).append(entry)
+    return list(groups.values())
+
+
+def matching(entries: Sequence[Entry], label: str, option: str) -> list[Entry]:
+    """The entries with this number or name, or else those that have it as a word."""
     wanted = label.strip().lower()
-    if wanted.removeprefix("#") in (numbers := {str(entry.number) for entry in entries}):
-        return {int(text) for text in numbers & {wanted.removeprefix("#")}}
-    among = re.compile(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W_]|\.\d)")
-    names = {e.number: [name.lower() for name in (*e.names, *_settings(e))] for e in entries}
-    exact = [n for n, own in names.items() if any(wanted in (t, t.partition("=")[2]) for t in own)]
-    loose = [n for n, own in names.items() if any(map(among.search, own))]
-    if not wanted or not (exact or loose):
+    names = {entry.number: set(entry.names) for entry in entries}
+    shared = set.intersection(*names.values())
+
+    def called(entry: Entry) -> bool:
+        return any(wanted in (n, n.partition("=")[2]) for n in names[entry.number] - shared)
+
+    found = (
+        [entry for entry in entries if str(entry.number) == wanted.removeprefix("#")]
+        or [entry for entry in entries if called(entry)]
+        or [e for e in entries if _has_word(e.result.label, wanted)]
+        or [e for e in entries if any(_has_word(name, wanted) for name in e.names)]
+    )
+    if not wanted or not found:
         raise unsettled(f"{option} {quotable(label)!r} matches no result", entries)
-    return set(exact or loose)
+    return found
+
+
+def choose(entries: Sequence[Entry], options: dict[Arm, list[str]]) -> None:
+    """Apply --off and --on. What names an arm no longer tells workloads apart."""
+    picks = [
+        (arm, label.strip().lower(), matching(entries, label, f"--{arm}"))
+        for arm, given in options.items()
+        for label in given
+    ]
+    for arm, wanted, found in picks:
+        for entry in found:
+            if entry.arm == OTHER[arm]:
+                raise unsettled(f"--off and --on both match result {entry.number}", entries)
+            entry.arm, entry.chosen = arm, True
+            entry.listed = len(options[arm]) > 1
+            _relabel(entry.result, wanted)
+        if (key := wanted.partition("=")[0]) not in _FACTS:
+            for entry in entries:
+                entry.result.settings.pop(key, None)
 
 
 def assign(
-    entries: Sequence[Entry], picked: dict[Arm, set[int]], two_sources: bool, notes: list[str]
+    entries: Sequence[Entry], given: Sequence[Arm], two_sources: bool, notes: list[str]
 ) -> None:
-    """Set the arm of the serving runs, or of the evaluations. One that is left out keeps None."""
-    if any(entry.number in numbers for entry in entries for numbers in picked.values()):
-        _by_option(entries, picked, notes)
+    """Set the arm of the timed runs, or of the evaluations. One that is left out keeps None.
+
+    given: the arms that the user named.
+    """
+    if any(entry.chosen for entry in entries):
+        rest = [entry for entry in entries if not entry.chosen]
+        for entry in rest if len(given) == 1 else ():
+            entry.arm = OTHER[given[0]]
+        if rest and len(given) == 2:
+            notes.append(f"Left out: {len(rest)} of the results match neither --off nor --on.")
     elif not (two_sources and _by_position(entries)):
-        _by_label(entries, notes)
+        _by_name(entries, notes)
     arms: dict[object, Arm | None] = {}
     for entry in entries:
         result = entry.result
@@ -71,23 +117,14 @@ def assign(
                 raise InputError(f"{result.file}: the same results are in both arms")
 
 
-def require_alike(arm: Sequence[Entry]) -> None:
-    """Refuse to pool results as repeats when their labels differ in more than a number."""
-    results = [entry.result for entry in arm if not entry.chosen]
-    tags = [tag.partition("=") for r in results for tag in (f"={r.label}", *r.tags)]
-    kinds = {(key, stem(value)) for key, _, value in tags if stem(value)}
-    if len(kinds) > len(dict(kinds)):
-        raise unsettled(f"results with different labels would share the {arm[0].arm} arm", arm)
-
-
 def unsettled(problem: str, entries: Sequence[Entry]) -> InputError:
-    """The error that lists the results and names the options that choose among them."""
+    """The question that lists the results and names the options that choose among them."""
     lines = []
     for entry in entries[:_LISTED]:
         result = entry.result
-        words = [quotable(text) for text in (result.label, result.section) if text]
+        words = [quotable(text) for text in (result.label, *result.section[-2:]) if text]
         about = ", ".join([*map(repr, words), f"{result.file} line {result.line}"])
-        about += "".join(f", {s}" for s in _settings(entry) if s.partition("=")[0] in _SHOWN)
+        about += "".join(f", {s}" for s in _settings(result) if s.partition("=")[0] in _SHOWN)
         lines.append(f"  {entry.number}: {about}")
     if len(entries) > _LISTED:
         lines.append(f"  and {len(entries) - _LISTED} more")
@@ -99,82 +136,107 @@ def unsettled(problem: str, entries: Sequence[Entry]) -> InputError:
     return InputError("\n".join([f"{problem}. {fix}", *lines]))
 
 
-def _settings(entry: Entry) -> list[str]:
-    settings = entry.result.settings.items()
-    return [f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in settings]
+def _has_word(text: str, word: str) -> re.Match[str] | None:
+    return re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_]|\.\d)", text, re.IGNORECASE)
 
 
-def _by_option(entries: Sequence[Entry], picked: dict[Arm, set[int]], notes: list[str]) -> None:
-    for entry in entries:
-        arms = [arm for arm, numbers in picked.items() if entry.number in numbers]
-        if len(arms) > 1:
-            raise unsettled(f"--off and --on both match result {entry.number}", entries)
-        if arms:
-            entry.arm, entry.chosen = arms[0], True
-        elif len(picked) == 1:
-            entry.arm = _OTHER[next(iter(picked))]
-    if left := sum(entry.arm is None for entry in entries):
-        notes.append(f"Left out: {left} of the results match neither --off nor --on.")
+def _relabel(result: Result, wanted: str) -> None:
+    """Make the words that the user named the label: of "V1 after", the section keeps "V1"."""
+    texts = [*result.section, result.label]
+    for place, text in reversed(list(enumerate(texts))):
+        if match := _has_word(text, wanted):
+            rest = f"{text[: match.start()]} {text[match.end() :]}".strip(" _-,()")
+            texts[place] = "" if rest.isdigit() else rest
+            result.label, result.section = match[0], tuple(filter(None, texts))
+            return
+
+
+def _settings(result: Result) -> list[str]:
+    return [f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in result.settings.items()]
 
 
 def _by_position(entries: Sequence[Entry]) -> bool:
-    """OFF, then ON; unless a file labels both arms itself, or the other has no such results."""
+    """OFF, then ON; unless a source labels both arms itself, or the other has no such results."""
     sides = [[entry for entry in entries if entry.source == source] for source in (0, 1)]
-    if any({"off", "on"} <= {arm_of(entry.result.label) for entry in side} for side in sides):
+    if any(len(set(_said(side, []).values())) == 2 for side in sides):
         return False
     if not all(sides) and len(entries) > 1:
         return False
-    said = _said(entries)
-    if all(sides) and all(said[e.number] == ("on", "off")[e.source] for e in entries):
-        raise unsettled("OFF comes first, but the labels say that the on arm does", entries)
+    said = _said(entries, None)
+    if all(sides) and any(said.get(e.number) == ("on", "off")[e.source] for e in entries):
+        raise unsettled("OFF comes first and ON second, but the names say otherwise", entries)
     for entry in entries:
-        entry.arm = "on" if entry.source else "off"
+        entry.arm = said.get(entry.number) or ("on" if entry.source else "off")
     return True
 
 
-def _by_label(entries: Sequence[Entry], notes: list[str]) -> None:
-    said = _said(entries)
-    for entry in entries:
-        entry.arm = said[entry.number]
-    named = {entry.arm for entry in entries if entry.arm}
-    rest = [entry for entry in entries if not entry.arm]
-    if not rest:
-        return
-    others = {stem(entry.result.label or entry.result.file.stem) for entry in rest}
-    labelled = {bool(entry.result.label) for entry in entries}
-    workloads = {frozenset(entry.result.settings.items()) for entry in entries}
-    models = {entry.result.settings.get("model_id") for entry in entries}
-    if len(named) == len(others) == len(labelled) == 1:
-        arm = _OTHER[named.pop()]
-        notes.append(f"{rest[0].title!r} is taken as {arm}, since the other arm is named.")
-        for entry in rest:
-            entry.arm = arm
-    elif named or len(workloads) < len(entries):
-        raise unsettled("the arms cannot be told apart", entries)
-    else:
+def _by_name(entries: Sequence[Entry], notes: list[str]) -> None:
+    said = _said(entries, notes)
+    workloads = grouped(entries, lambda r: frozenset(r.settings.items()))
+    alike = all(labels.are_repeats([_words(entry) for entry in same]) for same in workloads)
+    if len(said) == len(entries) and (len(set(said.values())) == 2 or alike):
         for entry in entries:
-            entry.arm = "on"
-        if len(entries) == 2 and len(models) == 1 and _settings_clash(*entries):
-            entries[0].arm = "off"
-            notes.append(
-                "Nothing names the arms. They are in file order: either gives this verdict."
-            )
-
-
-def _settings_clash(first: Entry, second: Entry) -> bool:
-    a, b = first.result.settings, second.result.settings
-    return a.get("task") == b.get("task") and any(a[key] != b[key] for key in a.keys() & b.keys())
-
-
-def _said(entries: Sequence[Entry]) -> dict[int, Arm | None]:
-    """The arm that each entry's names give. A name that all of them share tells none apart."""
-    shared = set.intersection(*(set(entry.names) for entry in entries))
-    said: dict[int, Arm | None] = {}
+            entry.arm = said[entry.number]
+        return
+    if said or len(workloads) < len(entries):
+        raise unsettled("the arms cannot be told apart", entries)
     for entry in entries:
-        result = entry.result
-        switches = [tag for tag in result.tags if tag.partition("=")[2].isalpha()]
-        names = [result.label, *switches, result.file.stem, *reversed(result.file.parts[:-1])]
-        arms = (arm_of(name.rpartition("=")[2]) for name in names if name not in shared)
-        own = result.label or (result.file.stem if len(entries) == 1 else "")
-        said[entry.number] = next(filter(None, arms), None) or arm_of(own)
+        entry.arm = "on"
+    a, b = entries[0].result.settings, entries[-1].result.settings
+    same = all(a.get(key) == b.get(key) for key in ("model_id", "task"))
+    if len(entries) == 2 and same and any(a[key] != b[key] for key in a.keys() & b.keys()):
+        entries[0].arm = "off"
+        notes.append("Nothing names the arms. They are in file order: either gives this verdict.")
+
+
+def _words(entry: Entry) -> str:
+    return " ".join([*entry.result.section, entry.result.label])
+
+
+def _said(entries: Sequence[Entry], notes: list[str] | None) -> dict[int, Arm]:
+    """The arm that each entry's names give. With `notes`, also by elimination."""
+    said: dict[int, Arm] = {}
+    for scope, name in _side_by_side(entries):
+        if all(entry.number in said for entry in scope):
+            continue
+        arms, other = labels.arms_of({name(entry.result) for entry in scope})
+        if other and notes is None:
+            arms = {label: arm for label, arm in arms.items() if arm != arms[other]}
+        note = f"{quotable(other)!r} is taken as {arms.get(other)}, since the other arm is named."
+        if other and notes is not None and note not in notes:
+            notes.append(note)
+        for entry in scope:
+            if arm := arms.get(name(entry.result)):
+                said.setdefault(entry.number, arm)
     return said
+
+
+def _side_by_side(
+    entries: Sequence[Entry],
+) -> Iterator[tuple[Sequence[Entry], Callable[[Result], str]]]:
+    """Results whose names are read against each other, and which name: the nearest first."""
+    scopes: list[Callable[[Result], Hashable]] = [
+        lambda r: (r.file, r.table),
+        lambda r: (r.file, r.section),
+        lambda r: None,
+    ]
+    for key in scopes:
+        yield from ((scope, lambda r: r.label) for scope in grouped(entries, key))
+    if len(entries) == 1:
+        yield entries, lambda r: r.file.stem
+    names: list[Callable[[Result], str]] = [_switch, lambda r: r.file.stem]
+    deepest = max((len(entry.result.file.parts) for entry in entries), default=0)
+    names += [_folder(up) for up in range(2, deepest + 1)]
+    for name in names:  # a name that all share, such as the folder "main", tells none apart
+        if len({name(entry.result) for entry in entries}) > 1:
+            yield entries, name
+
+
+def _folder(up: int) -> Callable[[Result], str]:
+    return lambda result: "".join(result.file.parts[-up:][:1])
+
+
+def _switch(result: Result) -> str:
+    """The metadata whose value is an arm, as in "fusion=on"."""
+    pairs = (tag.partition("=") for tag in result.tags)
+    return " ".join(f"{key} {value}" for key, _, value in pairs if labels.arm_of(value))

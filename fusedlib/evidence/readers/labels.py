@@ -1,75 +1,202 @@
-"""What a heading, a column header or a file name says about the results under it."""
+"""What a heading, a column title or a file name says about the results under it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import takewhile
 from typing import Literal
 
 Arm = Literal["off", "on"]
+OTHER: dict[Arm, Arm] = {"off": "on", "on": "off"}
 
-# The first tier that matches decides, so "with fusion disabled" and "without fused norm" are off.
-# "on" counts only at the end, since "results on H100" names no arm.
-_TIERS = [
-    tuple(re.compile(rf"\b(?:{words})\b") for words in tier)
-    for tier in (
-        ("before|baseline", "after"),
-        ("off|disabled?", r"on(?=(?: (?:\d+|run|round|trial|arm))*(?: ?\(|$))|enabled?"),
-        ("without|w o|wo|no|non|unfused|unpatched|main|master|upstream|old|original", "(?!)"),
-        ("(?!)", "with|w|fused|patched|pr|new|feat|optimi[sz]ed"),
-    )
-]
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_NEGATIONS = _set("without no non not pre before disable disabled off")
+_BRANCHES = _set("main master upstream")
+_WORDS: dict[Arm, frozenset[str]] = {
+    "off": _NEGATIONS | _BRANCHES | _set("baseline base unfused unpatched old original stock"),
+    "on": _set("with post after enable enabled on fused patched pr new feat optimized optimised"),
+}
+_CHANGE = _set("this the my our change changes patch fusion fusions kernel kernels branch")
+_FILLERS = _CHANGE | _set("result results arm")
+_LEADS: dict[str, Arm] = {"without": "off", "no": "off", "before": "off"}
+_LEADS |= {"with": "on", "after": "on"}
+
 _MODEL = re.compile(
-    r"(?:[\w.-]+/)?(?:llama|qwen|deepseek|mi[sx]tral|gemma|glm|gpt|phi|kimi|\S*-\d+b\b)[\w.-]*",
+    r"(?:[\w.-]+/)?(?:llama|qwen|deepseek|mi[sx]tral|gemma|glm|gpt\b|phi-?\d|kimi|\S*-\d+b\b)[\w.-]*",
     re.IGNORECASE,
 )
-_REPEAT = re.compile(r"(?:run|round|trial|repeat|iteration|pair)\W*\d+", re.IGNORECASE)
+_REPEAT = re.compile(
+    r"(?<![^\W_])(?:run|round|trial|rep(?:eat)?|iter(?:ation)?|pair)[\W_]*(\d{1,6})(?!\d)"
+    r"|20\d\d-?\d\d-?\d\d(?:[-T_ ][\d:.-]+)?",
+    re.IGNORECASE,
+)
+_SIZE = re.compile(
+    r"(?<![^\W_])(batch(?:[ _-]size)?|bs|c(?=[=\d])|conc(?:urrency)?|[tedp]p|[io]sl|qps|rate"
+    r"|(?:num_)?tokens|(?:\w+_)?len|(?:in|out)(?=[=\d]))[ _=:-]{0,2}(\d+(?:\.\d+)?k?)(?![^\W_])",
+    re.IGNORECASE,
+)
+_COMMIT = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{7,40}(?![^\W_])")
 _CHATTER = re.compile(
     r"^(?:tip|warning|info|error|fatal|starting|skipping|burstiness|(?:in|out)put tokens)\b"
-    r"|\d\d:\d\d[:,<]|^export |^namespace\(|gen_kwargs"
-    r"|^\W*(?:bash|text|console|shell|json|details|summary)\W*$|%\||\.\.\.$"
+    r"|\d\d:\d\d[:,<]|^export |^namespace\(|gen_kwargs|^sep=|^\$ |^PS \w:|@[\w.-]+[: ].*[$#%>]"
+    r"|^\W*(?:bash|sh|text|console|shell|json|log|python|details|summary)\W*$|%\||\.\.\.$"
     r"|^(?!with|w/|before|after|baseline).*(?<!\S)--\w",
     re.IGNORECASE,
 )
+_DEEPEST = 4
+
+
+@lru_cache(maxsize=4096)
+def _words(label: str) -> tuple[str, ...]:
+    text = _COMMIT.sub(" ", bare(label).lower())
+    text = re.sub(r"\bw/?o\b", " without ", re.sub(r"\bw/(?!o\b)", " with ", text))
+    return tuple(re.findall(r"[^\W\d_]+", text))
+
+
+def _whole(words: Sequence[str]) -> Arm | None:
+    """The arm, if every word speaks for it. "Without this PR" is off; "PR on main" is neither."""
+    own = [word for word in words if word not in _FILLERS]
+    if not own:
+        return "on" if {"change", "patch", "fusion"} & set(words) else None
+    if own[0] in _NEGATIONS:
+        return "off" if set(own[1:]) <= _WORDS["on"] - {"on", "with", "after"} else None
+    if own[0] == "with" and own[-1] in ("off", "disabled"):
+        return _whole(own[:0:-1])
+    return next((arm for arm, known in _WORDS.items() if set(own) <= known), None)
 
 
 def arm_of(label: str) -> Arm | None:
-    """The arm that these words name, if they name just one."""
-    return _tier_and_arm(label)[1]
+    """The arm that the label as a whole names."""
+    return _whole(_words(label))
 
 
-def _tier_and_arm(label: str) -> tuple[int, Arm | None]:
-    words = " ".join(re.findall(r"[^\W\d_]+|\d+|\(", label[:200].lower()))
-    for tier, (off, on) in enumerate(_TIERS):
-        is_off, is_on = bool(off.search(words)), bool(on.search(words))
-        if is_off or is_on:
-            return tier, None if is_off and is_on else "off" if is_off else "on"
-    return len(_TIERS), None
+def _before_remark(label: str) -> Arm | None:
+    return arm_of(re.split(r"[(,:]| - ", label)[0])
+
+
+def _leaning(label: str) -> Arm | None:
+    """The arm of "with X", "before X" or "PR (X)", where X is unknown and says nothing against."""
+    words = _words(label)
+    lead = _before_remark(label) or _LEADS.get("".join(words[:1]))
+    against = _WORDS["off"] if words and words[0] in _LEADS else _WORDS[OTHER[lead or "on"]]
+    return None if against & set(words[1:]) else lead
+
+
+def _rank(label: str) -> int:
+    """How plainly the label speaks of an arm, from 0 to 3."""
+    words = _words(label)
+    mentions = set(words) & (_WORDS["off"] | _WORDS["on"] - {"on"}) or words[-1:] == ("on",)
+    return 3 if arm_of(label) else 2 if _leaning(label) else int(bool(mentions))
+
+
+def names_arm(label: str) -> bool:
+    return _rank(label) >= 2
+
+
+def arms_of(labels: Collection[str]) -> tuple[dict[str, Arm], str]:
+    """The arms of labels that stand side by side, and the label that is one only by elimination.
+
+    Words that all the labels share are set aside, unless they negate: "skip_fusion on" is not on.
+    """
+    words = {label: _words(label) for label in labels}
+    head = _agreeing(list(words.values()))
+    tail = _agreeing([own[head:][::-1] for own in words.values()])
+    shared = {word for own in words.values() for word in (*own[:head], *own[::-1][:tail])}
+    negated = shared & (_NEGATIONS | {"skip", "unfused"})
+    named: dict[str, Arm] = {}
+    for label, said in words.items():
+        if arm := arm_of(label) or (None if negated else _whole(said[head : len(said) - tail])):
+            named[label] = arm
+    leaning = {label: arm for label in labels if (arm := _leaning(label))} | named
+    if len(set(leaning.values())) == 2:
+        return leaning, ""
+    rest = [label for label in labels if label not in named]
+    if len(set(named.values())) != 1 or not all(rest) or not rest or not are_repeats(rest):
+        return named, ""
+    known, arm = min(named.items())
+    own = set(words[rest[0]])
+    # A branch may be older or newer than a release, and "fused v2" is no baseline of "fused".
+    release = own <= {"v", "vllm", "sglang", "release"} and _BRANCHES & set(words[known])
+    akin = own & (_WORDS[arm] if arm_of(known) else _WORDS[arm] - shared)
+    if release or (akin and _before_remark(rest[0]) != OTHER[arm]):
+        return named, ""
+    return named | dict.fromkeys(rest, OTHER[arm]), rest[0]
+
+
+def _agreeing(labels: list[tuple[str, ...]]) -> int:
+    """How many words they all start with."""
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*labels, strict=False))))
+
+
+def are_repeats(labels: Collection[str]) -> bool:
+    """Whether the labels are the same but for a date, or a run number that counts from 0 or 1."""
+    distinct = {" ".join(re.findall(r"[^\W_]+(?:\.\d+)*", bare(label).lower())) for label in labels}
+    counted = [re.fullmatch(r"(.*[^v\d. ]|) ?(\d{1,4})", label) for label in distinct]
+    numbers = {int(match[2]) for match in counted if match}
+    alike = all(counted) and len({match[1] for match in counted if match}) == 1
+    return len(distinct) < 2 or (alike and numbers <= set(range(len(distinct) + 1)))
+
+
+def bare(label: str) -> str:
+    """The label without its run number and sizes."""
+    return _SIZE.sub("", without_round(label[:200])).strip(" ,_-")
+
+
+def without_round(label: str) -> str:
+    return _REPEAT.sub("", label).replace("()", "").strip(" ,_-")
+
+
+def round_in(label: str) -> int | None:
+    match = _REPEAT.search(label[:200])
+    return int(match[1]) if match and match[1] else None
+
+
+def settings_in(texts: Sequence[str]) -> dict[str, float | str]:
+    """The model and the sizes, such as "batch 8" or "tp4", in these words. Later ones win."""
+    found: dict[str, float | str] = {}
+    for text in texts:
+        found |= {key.lower(): value for key, value in _SIZE.findall(text[:200])}
+        found |= {"model_id": model} if (model := model_in(text)) else {}
+    return found
 
 
 def model_in(text: str) -> str:
     """The first word that looks like a model's name, or ""."""
-    words = re.findall(r"[\w./-]+", text[:200])
-    return next((word for word in words if _MODEL.fullmatch(word) and not arm_of(word)), "")
+    words = (word.strip(".") for word in re.findall(r"[\w./-]+", text[:200]))
+    return next((word for word in words if _MODEL.fullmatch(word) and not _rank(word)), "")
 
 
 def heading(line: str) -> str:
-    """The line without its decoration, or "" if it is a command, a log line or long prose."""
-    if len(line) > 120 or _CHATTER.search(line):
+    """The line without its decoration, or "" if it is a command, a prompt or a log's line."""
+    if _CHATTER.search(line.strip()[:400]):
         return ""
-    text = re.sub(r"</?(?:summary|details|b|strong|h\d)>", "", line).strip(' \t*_`=-:|,;"')
-    return "" if len(text.split()) > 12 or _REPEAT.fullmatch(text) else text
+    text = re.sub(r"</?(?:summary|details|b|strong|h\d)>", "", line[:200])
+    text = without_round(text).strip(' \t*_`=-:|,;"')
+    return text[1:-1] if re.fullmatch(r"\([^()]*\)", text) else text
 
 
-def place(headings: Sequence[str], label: str, section: str) -> tuple[str, str]:
-    """The label and section that hold after these headings. Each lasts until it is replaced."""
-    rest = list(headings)
-    if arms := [text for text in rest if arm_of(text)]:
-        label = min(reversed(arms), key=lambda text: _tier_and_arm(text)[0])
-        rest.remove(label)
-    elif rest and not model_in(rest[-1]):
-        label = rest.pop()
-    return label, ", ".join(rest[-3:]) or section
+def outline(old: tuple[str, ...], new: Sequence[str]) -> tuple[str, ...]:
+    """The headings in force: new ones replace as many old ones, and an arm replaces an arm."""
+    arm = max(reversed(new), key=_rank, default="")
+    new = [*([arm] if _rank(arm) and arm not in new[-_DEEPEST:] else []), *new[-_DEEPEST:]]
+    kept = len(old) - len(new)
+    if names_arm(arm) and names_arm(former := max(reversed(old), key=_rank, default="")):
+        kept = old.index(former) - new.index(arm)
+    return (*old[: max(kept, 0)], *new)
 
 
-def stem(label: str) -> str:
-    """What is left of a label without its run number or time stamp."""
-    return re.sub(r"[\W\d_]+", " ", _REPEAT.sub("", label[:200].lower())).strip()
+def label_and_section(headings: Sequence[str], own: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """The words most likely to name a result's arm, and the others. Its own titles come first."""
+    texts = [*headings, *own]
+    weights = [2 * _rank(text) for text in headings] + [max(2 * _rank(t) + 1.5, 3) for t in own]
+    places = [i for i, text in enumerate(texts) if _rank(text) or _could_be_label(text)]
+    best = max(reversed(places), key=weights.__getitem__, default=None)
+    return "" if best is None else texts.pop(best), tuple(texts)
+
+
+def _could_be_label(text: str) -> bool:
+    return bool(re.search(r"\w", bare(text))) and not model_in(text)

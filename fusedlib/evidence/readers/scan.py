@@ -1,130 +1,155 @@
-"""Cuts a text into JSON values and tables, each with the headings above it.
+"""Cuts a text into JSON values and tables, each with the lines above it.
 
 A printed block is a table too: its delimiter is the colon, and it has no header.
 """
 
 import csv
-import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fusedlib.errors import InputError
-from fusedlib.evidence.readers.labels import arm_of, heading, model_in
-from fusedlib.evidence.readers.values import SETTINGS, is_missing, is_number, metric
+from fusedlib.evidence.readers import labels
+from fusedlib.evidence.readers.lines import BANNER, lines
+from fusedlib.evidence.readers.names import SETTINGS, metric, split_title
+from fusedlib.evidence.readers.values import is_missing, is_number, unit_of
 
-MAX_LINES = 200_000
-_WIDEST = 20_000  # a longer line is a log's, not a table's
+Lines = list[tuple[int, str]]
 
-_JSON = re.compile(r'[ \t]*((?:\[\s*)?\{\s*")')
-_PREFIX = re.compile(
-    r"(?: *(?:#+|>|//|[-*•] |\[[\w :.,/+-]{1,60}\] |\(\w+ pid=\d+\)|\d{4}-\d\d-\d\dT[\d:.]+Z))*"
-)
-_NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\*\*|`|[\u200b\ufeff]")
-_PLAIN = str.maketrans("\u2212│┃", "-||")
+_DELIMITERS = ("|", "\t", ";", "  ", ",")
+_PROGRESS = re.compile(r"\d%\|[^|]{0,300}\| *\d+/\d")
 _RULE = re.compile(r"[\s|:+=,;\"\u2500-\u257f-]*")
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)[\s|:-]*")
 
 
 @dataclass
 class Json:
     line: int
-    headings: list[str]
+    above: Lines
     value: object
 
 
 @dataclass
 class Table:
     line: int
-    headings: list[str]
-    delimiter: str
-    header: list[str]
-    rows: dict[int, list[str]] = field(default_factory=dict)
-    """By line number."""
-    figures: set[str] = field(default_factory=set)
+    above: Lines
+    delimiter: str = ""
+    header: list[str] = field(default_factory=list)
+    rows: list[tuple[int, list[str]]] = field(default_factory=list)
+    text: Lines = field(default_factory=list)
+    """The header and the rows as they were typed."""
+    between: Lines = field(default_factory=list)
+    """Other lines among the rows, such as "Inter-token Latency"."""
+    cells: dict[str, str] = field(default_factory=dict)
+    """The first value of each metric that a row names."""
+
+    @property
+    def metrics(self) -> set[str]:
+        return self.cells.keys() - SETTINGS.keys()
 
 
 def scan(text: str) -> Iterator[Json | Table]:
-    """Everything in the text that may hold results, in order."""
+    """Everything in the text, in order. A last table with no rows holds the closing lines."""
     table: Table | None = None
-    above: list[str] = []  # the lines since the last row; "" is a blank one
+    above: Lines = []  # since the last row; "" is a blank line
     ruled = False  # the last line was the rule under a Markdown header
-    for number, line in _lines(text):
+    banner = -1  # the line of the last banner
+    for number, line in lines(text):
         if not isinstance(line, str):
             yield from [table] if table else []
-            yield Json(number, _headings(above), line)
+            yield Json(number, above, line)
             table, above = None, []
-        elif "serving benchmark result" in line.lower() or line.strip().startswith("=" * 30):
-            if table and table.figures:  # settings printed before the banner stay with the block
+        elif BANNER.match(line.strip()) or line.strip().startswith("=" * 30):
+            banner = number
+            if table and table.metrics:  # settings printed before the banner stay with the block
                 yield table
-                table, above = None, [] if _RULE.fullmatch(line) else above
+                table = None
         elif _RULE.fullmatch(line):
-            ruled = "-" in line and "|" in "".join(above[-1:])
-            above += [] if "-" in line or above[-1:] == [""] else [""]
+            ruled = bool(_MARKDOWN_RULE.fullmatch(line))
+            if ruled and table and not above and _was_header(table):
+                table.rows.pop()
+                if table.rows:
+                    above = [table.text.pop()]
+                else:
+                    above, table = table.above + table.text, None
+            ruled = ruled and bool(above) and "|" in above[-1][1]
+            above += [] if "-" in line else [(number, "")]
             continue
-        elif row := _row(line, None if above else table, ruled):
-            delimiter, cells = row
-            name = metric(cells[0])
-            figure = {name.key} - SETTINGS.keys() if name else set()
-            header, skipped = _take_header(above, delimiter, len(cells))
-            headings = _headings(above)
-            if not table or header or _ends(table, delimiter, figure, headings):
+        elif found := _rows(line, None if above else table, ruled, banner == number - 1):
+            label, delimiter, rows = found
+            above += [(number, label)] if label else []
+            before = above[-8:]
+            header, wordy = _take_header(above, delimiter, len(rows[0]))
+            if table and not header and not _ends(table, delimiter, rows[0], above):
+                table.between += above
+            else:
                 yield from [table] if table else []
                 if table and not header and delimiter == table.delimiter:
                     header = table.header
-                table = Table(number, headings, delimiter, header)
-            table.rows |= {number - len(skipped) + i: row for i, row in enumerate(skipped)}
-            table.rows[number] = cells
-            table.figures |= figure
+                table = Table(number, above, delimiter, header)
+            table.rows += [*wordy, *((number, row) for row in rows)]
+            table.text += [*sorted(set(before) - set(above[-8:])), (number, line)]
+            table.cells |= {n.key: row[1] for row in rows if (n := metric(row[0]))}
             above = []
         else:
-            above.append(line)
+            above.append((number, line))
         ruled = False
     yield from [table] if table else []
+    yield Table(0, above)
 
 
-def _lines(text: str) -> Iterator[tuple[int, object]]:
-    """Each line without its comment marks and colours, or the JSON value that starts there."""
-    decoder, start, number = json.JSONDecoder(), 0, 1
-    for _ in range(MAX_LINES + 1):
-        if start >= len(text):
-            return
-        if opening := _JSON.match(text, start):
-            try:
-                value, end = decoder.raw_decode(text, opening.start(1))
-            except json.JSONDecodeError as error:
-                raise InputError(f"line {error.lineno}: damaged JSON: {error.msg}") from None
-            except (ValueError, RecursionError):
-                raise InputError(f"line {number}: JSON too deep, or a number too long") from None
-            yield number, value
-            end += text[end : end + 1] in ("\n", ",")
-        else:
-            end = text.find("\n", start) + 1 or len(text)
-            line = unicodedata.normalize("NFKC", text[start:end] if end - start < _WIDEST else "")
-            line = line.rstrip("\n ") if len(line) < _WIDEST else ""
-            yield number, _PREFIX.sub("", _NOISE.sub("", line.translate(_PLAIN)), count=1)
-        number += text.count("\n", start, end)
-        start = end
-    raise InputError(f"more than the limit of {MAX_LINES:,} lines")
+def _was_header(table: Table) -> bool:
+    """Whether the row above a Markdown rule was the header of a table, and no row."""
+    first = len(table.rows) == 1 and not table.header
+    return table.delimiter == "|" and (first or not any(map(is_number, table.rows[-1][1])))
 
 
-def _row(line: str, adjoining: Table | None, ruled: bool) -> tuple[str, list[str]] | None:
-    """The delimiter and cells of a line that holds data."""
-    label, _, value = (part.strip() for part in line.rpartition(":"))
-    if metric(label) and not re.search(r"[|\t;]|  |^,", value):
-        return (":", [label, value]) if value else None
-    for delimiter in ("|", "\t", ";", "  ", ","):
+def _rows(
+    line: str, adjoining: Table | None, ruled: bool, under_banner: bool
+) -> tuple[str, str, list[list[str]]] | None:
+    """A line that holds data, as a leading label, its delimiter and its rows."""
+    open_delimiter = adjoining.delimiter if adjoining else ""
+    if _PROGRESS.search(line):
+        return None
+    if len(line) < 400 and (found := _printed(line.strip(), under_banner or open_delimiter == ":")):
+        return found[0], ":", found[1]
+    header = adjoining.header if adjoining else []
+    for delimiter in sorted(_DELIMITERS, key=lambda d: d != open_delimiter or not header):
         cells = _split(line, delimiter)
-        if sum(map(bool, cells)) < 2 or (delimiter == "  " and cells[0].endswith(",")):
+        if sum(map(bool, cells)) < 2 or (delimiter == "  " and cells[0].endswith((",", ":"))):
             continue
         if any(map(is_number, cells)) or (metric(cells[0]) and all(map(is_missing, cells[1:]))):
-            return delimiter, cells
-        header = adjoining.header if adjoining and adjoining.delimiter == delimiter else []
-        if ruled or (len(cells) == len(header) and cells[0] != header[0]):
-            return delimiter, cells
+            return "", delimiter, [cells]
+        alike = delimiter == open_delimiter and len(cells) == len(header) and cells[0] != header[0]
+        if ruled or alike:
+            return "", delimiter, [cells]
         if delimiter in "|\t":
             break
     return None
+
+
+def _printed(line: str, in_block: bool) -> tuple[str, list[list[str]]] | None:
+    """The rows of "Mean TTFT: 5", or of "Before: Throughput: 2 requests/s, 9 total tokens/s"."""
+    label, colon, value = (part.strip() for part in line.partition(":"))
+    if not colon or re.search(r"[|;]", line) or not value:
+        return None
+    if metric(label) and (is_number(value) or not re.search(r"\t|  |,|:", value)):
+        return "", [[label, value]]
+    for lead, rest in (("", line), (label, value), (label, f"time: {value}")):
+        parts = re.split(r",\s+", re.sub(r"(?i)^throughput: *(?=\S+ .*/s)", "", rest))
+        rows = [_pair(part) for part in parts]
+        known = all(metric(a) and is_number(b) and (a != "time" or unit_of(b)) for a, b in rows)
+        if known and (not lead or labels.names_arm(lead) or rest == value):
+            return lead, rows
+    aligned = ":   " in line and not labels.names_arm(label)
+    return ("", [[label, value]]) if in_block and (is_number(value) or aligned) else None
+
+
+def _pair(text: str) -> list[str]:
+    """A label and a value, from "TTFT: 5" or from "5 tokens/s"."""
+    label, colon, value = text.partition(":")
+    if not colon:
+        value, _, label = text.partition(" ")
+    return [label.strip() if colon or "/" in label else "", value.strip()]
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -137,28 +162,52 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _take_header(above: list[str], delimiter: str, width: int) -> tuple[list[str], list[list[str]]]:
+def _take_header(
+    above: Lines, delimiter: str, width: int
+) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """Remove a table's header from the lines above its first number, with any rows between."""
-    rows: list[list[str]] = []
+    rows: list[tuple[int, list[str]]] = []
+    typed, gaps = {}, 0
     for index in reversed(range(len(above) if delimiter != ":" else 0)):
-        cells = _split(above[index], delimiter)
+        number, line = above[index]
+        cells = _split(line, delimiter)
         if sum(map(bool, cells)) >= 2 and (not rows or len(cells) == width):
-            rows.append(cells)
-            del above[index]
-        elif rows or index < len(above) - 3:  # a section's title may follow the header
+            rows.insert(0, (number, cells))
+            typed[number] = above.pop(index)
+        elif rows or (gaps := gaps + bool(line)) > 1:  # a section's title may follow the header
             break
     if not rows:
         return [], []
-    fullest = max(reversed(rows), key=lambda cells: sum(map(bool, cells[1:])))  # not group names
-    return fullest, rows[: rows.index(fullest)][::-1]
+    at = max(range(len(rows)), key=lambda i: _likeness_to_header(rows[i][1]))
+    header = rows[at][1]
+    if at and len(set(filter(None, header))) < sum(map(bool, header)):
+        return _under_groups(rows[at - 1][1], header), rows[at + 1 :]
+    above += [typed[number] for number, _ in rows[:at]]
+    return header, rows[at + 1 :]
 
 
-def _ends(table: Table, delimiter: str, figure: set[str], headings: list[str]) -> bool:
-    """Whether a row belongs to a new table. Titles such as "Inter-token Latency" end none."""
-    repeated = figure & table.figures and (headings or not table.header)
-    named = any(arm_of(text) or model_in(text) for text in headings)
-    return bool(delimiter != table.delimiter or repeated or named)
+def _likeness_to_header(cells: list[str]) -> tuple[bool, int]:
+    return any(split_title(cell)[0] for cell in cells[1:]), sum(map(bool, cells[1:]))
 
 
-def _headings(lines: list[str]) -> list[str]:
-    return [text for line in lines if (text := heading(line.strip()))]
+def _under_groups(groups: list[str], header: list[str]) -> list[str]:
+    """Titles that repeat, each with the name of the group of columns that it stands under."""
+    titles, group = [], ""
+    for over, title in zip(groups, header, strict=False):
+        group = over or group
+        titles.append(f"{group} {title}" if header.count(title) > 1 else title)
+    return titles
+
+
+def _ends(table: Table, delimiter: str, row: list[str], above: Lines) -> bool:
+    """Whether a row starts a new table. A title among a run's metrics does not end the run."""
+    headings = [text for _, line in above if (text := labels.heading(line))]
+    name = metric(row[0])
+    earlier = table.cells.get(name.key) if name else None
+    restated = name and name.key in SETTINGS and (earlier == row[1] or not table.metrics)
+    repeats = earlier is not None and not restated
+    named = any(labels.names_arm(text) or labels.settings_in([text]) for text in headings)
+    if delimiter != table.delimiter or named or (repeats and not table.header):
+        return True
+    new_metric = name is not None and not repeats
+    return bool(headings) and not new_metric and delimiter != ":"

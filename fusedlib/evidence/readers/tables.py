@@ -1,207 +1,384 @@
-"""Turns a table into results, whichever way round it is laid out."""
+"""Turns a table into results, whichever way round it is laid out.
+
+Every column has one role. Every number in a value column is one figure, described by its column's
+title and by its row's words and settings. Figures with one description make one run.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.accuracy import Score
-from fusedlib.evidence.readers import values
-from fusedlib.evidence.readers.labels import arm_of, heading, place
-from fusedlib.evidence.readers.records import SHARES, score_name
-from fusedlib.evidence.readers.result import Result, quotable
-from fusedlib.evidence.readers.scan import Table
-from fusedlib.evidence.readers.values import Name, is_missing, is_number, metric, number
-
-Rows = dict[int, list[str]]
-
-_DERIVED = re.compile(
-    r"^(?!before|after|with|w/).*(?:\bdiff(?:erence)?\b|\bchange|delta|Δ|%|speed.?up|\bratio|\bgain|improve|\bvs\b)",
-    re.IGNORECASE,
+from fusedlib.evidence.readers import labels, values
+from fusedlib.evidence.readers.names import (
+    COUNTS,
+    SCORES,
+    SETTINGS,
+    TIME,
+    Name,
+    metric,
+    split_title,
 )
-_COUNTER = re.compile(r"(?:run|round|trial|repeat|pair|seed|date|index)(?:.number)?|#|", re.I)
-_STATISTIC = re.compile(r"mean|avg|average|median|std\w*|min|max|total|sum", re.IGNORECASE)
-_SCORE = Name("accuracy", "")
+from fusedlib.evidence.readers.quoting import quotable
+from fusedlib.evidence.readers.result import Result, Unread
+from fusedlib.evidence.readers.scan import Table
+from fusedlib.evidence.readers.values import is_missing, is_number, unit_of
+
+Role = Literal[
+    "value", "words", "setting", "round", "date", "launch", "remark", "computed", "unknown"
+]
+Row = tuple[int, list[str]]
+
+_COMPUTED = re.compile(
+    r"\b(?:diff(?:erence)?|change|delta|ratio|gain|improvement|vs|std\w*|sd|error)\b|[δ∆%±]|speed.?up"
+)
+_CLAIM = re.compile(r"([0-9]{1,6}\.[0-9]{1,6}) ?[x\xd7]?")
+_NOT_READ = {
+    "computed": "is computed from the others",
+    "unknown": "is not a known metric",
+    "remark": "holds remarks",
+    "date": "holds no date and time in the form 2026-03-01 14:30",
+}
+_SUMMARY = re.compile(r"(?:geo)?mean|avg|average|median|min|max|(?:grand |sub)?total|sum")
+_TITLES: dict[Role, re.Pattern[str]] = {
+    "round": re.compile(
+        r"(?:run|round|trial|rep(?:eat)?|iter(?:ation)?|pair|seed|index|row)\W?(?:number|id|#)?|id|#"
+    ),
+    "date": re.compile(r"date(?:\W?time)?|time(?:stamp)?|started"),
+    "launch": re.compile(r"launch"),
+    "remark": re.compile(r"notes?|comments?|remarks?|version|status"),
+    "setting": re.compile(
+        r"[bhkmnst]|bs|[tedp]p|top.?k|(?:\w+[ _])?(?:batch|tokens|size|len|length|dim|heads|hidden"
+        r"|experts|gpus|rate|context)"
+    ),
+}
 
 
-def read_table(table: Table, notes: list[str], unnamed: Name | None) -> list[Result]:
-    """The table's results. With `unnamed`, only a table that names no metric is read, as that."""
-    respelt = values.with_decimal_points(cell for row in table.rows.values() for cell in row)
-    rows = {line: [respelt.get(cell, cell) for cell in row] for line, row in table.rows.items()}
-    header, titles = table.header, {cell.lower() for cell in table.header}
-    if "metric" in titles and titles & {"task", "tasks", "groups", "filter"}:
-        found = _lm_eval(header, rows)
-    elif any(_is_measured(cell) for row in rows.values() for cell in row):
-        found = _by_column(*_squared(header, rows), notes)
-    elif any(_is_measured(_without_arm(cell)[0]) for cell in header):
-        found = _by_row(*_squared(header, rows))
-    elif unnamed and header:
-        return list(_by_cell(*_squared(header, rows), unnamed))
-    elif table.delimiter == ":":
+@dataclass(frozen=True)
+class Figure:
+    """One cell, with all that the table says about it."""
+
+    line: int
+    column: int
+    name: Name
+    cell: str
+    words: tuple[str, ...]
+    settings: tuple[tuple[Name, str], ...]
+    across: bool
+    """Its column names the metric, so a run is a row. Otherwise a run is a column."""
+
+    @property
+    def run(self) -> Hashable:
+        return self.line if self.across else self.column, self.words, self.settings
+
+
+def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Result]:
+    """The table's runs. `unnamed` is the metric of a table that names none."""
+    header, rows = table.header, table.rows
+    titles = [title for _, row in rows for title in row] + header
+    if not (unnamed and header) and not any(map(_measures, titles)):
         return []
-    else:
-        if header:
-            notes.append(f"line {table.line}: a table that names no known metric (see --metric)")
-        return []
-    return [] if unnamed else list(found)
+    header, rows = _squared(header, rows)
+    if unnamed:
+        header, rows = _apart(header, rows)
+    roles = _roles(header, rows, table.delimiter)
+    figures = list(_figures(header, rows, roles, unread, unnamed, table.delimiter == ":"))
+    for i, role in enumerate(roles):
+        numbered = [
+            line for line, row in rows if re.search(r"\d", row[i]) and not values.date_in(row[i])
+        ]
+        if numbered and (why := _NOT_READ.get(role)):
+            unread.add(f"the column {quotable(header[i])!r} {why}", *numbered)
+    figures = _in_one_locale(figures, table.delimiter)
+    about = {line: _about(header, row, roles) for line, row in rows}
+    return [part for run in _runs(figures, about) for part in _parts(run, table.delimiter == ":")]
 
 
 @contextmanager
-def _at(line: int) -> Iterator[None]:
+def at_line(line: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise InputError(f"line {line}: {error}") from None
 
 
-def _is_measured(cell: str) -> bool:
-    return bool((name := metric(cell)) and name.key not in values.SETTINGS)
+def _measures(text: str) -> bool:
+    name = split_title(text)[0]
+    return bool(name and not _is_setting(name))
 
 
-def _is_summary(label: str) -> bool:
-    """Whether a row was computed from the others, and so is no run."""
-    return bool(_STATISTIC.fullmatch(label) or (not is_number(label) and _is_derived(label)))
+def _is_setting(name: Name) -> bool:
+    return name.key in SETTINGS or name.key == "concurrency"
 
 
-def _is_derived(title: str) -> bool:
-    return bool(_DERIVED.search(title[:200]))
+def _is_computed(title: str) -> bool:
+    rest = split_title(title)[1]
+    return bool(_COMPUTED.search(rest[:200].lower().replace("_", " "))) and not (
+        labels.names_arm(rest) and not re.search(r"(?i)[δ∆]|(?<!\()%|vs|speed|std", rest)
+    )
 
 
-def _squared(header: list[str], rows: Rows) -> tuple[list[str], Rows]:
+def _squared(header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
     """The table with every row as wide as its header. A short row could shift an arm."""
-    width = len(next(iter(rows.values())))
+    width = len(rows[0][1])
     if len(header) == width - 1 and header[0].lower() not in ("", "metric", "metrics"):
         header = ["", *header]  # an empty corner is lost in a paste
     header = header or [""] * width
     width = max((i + 1 for i, cell in enumerate(header) if cell), default=len(header))
-    for line, row in rows.items():
+    for line, row in rows:
         if len(row) < width or any(map(is_number, row[len(header) :])):
             raise InputError(
                 f"line {line}: {len(row)} cells where the table has {len(header)} columns; "
                 "mark an empty cell with -, and quote a number that holds the delimiter"
             )
-    return header, {line: (row + [""] * len(header))[: len(header)] for line, row in rows.items()}
+    return header, [(line, (row + [""] * len(header))[: len(header)]) for line, row in rows]
 
 
-def _results(base: Result, cells: Iterable[tuple[int, Name, str]]) -> Iterator[Result]:
-    """One arm's cells as a serving run, an evaluation, or both."""
-    settings, figures, scores = dict(base.settings), dict[str, float](), dict[str, Score]()
-    for line, name, cell in cells:
-        with _at(line):
-            if is_missing(cell):
+def _roles(header: list[str], rows: list[Row], delimiter: str) -> list[Role]:
+    if delimiter == ":":
+        return ["words", "value"]
+    columns = list(zip(*(row for _, row in rows), strict=True))
+    roles = [_role(title, cells) for title, cells in zip(header, columns, strict=True)]
+    words = [cell for i, cells in enumerate(columns) if roles[i] == "words" for cell in cells]
+    if "value" not in roles or any(map(_measures, words)):  # the rows name the metrics
+        first = not words and roles[0] == "unknown" and len(roles) > 2 and not _arm(header[0])
+        roles = ["value" if role == "unknown" else role for role in roles]
+        return ["setting" if header[0] else "round", *roles[1:]] if first else roles
+    left = roles.index("value")
+    for i in (i for i, role in enumerate(roles) if role == "unknown"):
+        if _arm(header[i]):
+            roles[i] = "value"
+        elif i < left and all(re.fullmatch(r"\d*", cell) for cell in columns[i]):
+            roles[i] = "setting" if header[i] else "round"
+    return roles
+
+
+def _arm(title: str) -> bool:
+    return labels.names_arm(title)
+
+
+def _role(title: str, cells: Sequence[str]) -> Role:
+    name, rest = split_title(title)
+    filled = [cell for cell in cells if not is_missing(cell)]
+    numeric = any(re.match(r"[-+~≈<>.]?\d", cell) and not _is_shape(cell) for cell in filled)
+    numeric = numeric or any(map(is_number, filled))
+    if "[hidden]" in quotable(f"{title}=x"):
+        return "remark"
+    if name and _is_setting(name) and not rest and numeric:
+        return "setting"
+    failed = name and name.key != TIME and not any(map(_measures, filled))  # all "OOM", say
+    if name and (numeric or failed or not filled) and not _is_computed(title):
+        return "date" if any(map(values.date_in, filled)) else "value"
+    for role, pattern in _TITLES.items():
+        if pattern.fullmatch(title[:80].lower()) and (
+            numeric or role in ("date", "launch", "remark")
+        ):
+            return role
+    signed = all(unit_of(c) == "x" or (unit_of(c) == "%" and c[0] in "+-") for c in filled)
+    if _is_computed(title) or (filled and signed):
+        return "computed"
+    if any(map(metric, filled)) or not numeric:
+        return "words"
+    return "value" if any(metric(f"({unit_of(cell)})") for cell in filled) and title else "unknown"
+
+
+def _is_shape(cell: str) -> bool:
+    return bool(re.fullmatch(r"\d+[kK]?(?: ?[x\xd7/] ?\d+[kK]?)+|\d+[bB]|\d+\W?bit", cell))
+
+
+def _apart(header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """Where numbers carry their own arms, as in "main 183.3", a table with a row for each."""
+    cells = [(line, cell.rpartition(" ")[::2]) for line, row in rows for cell in row[1:]]
+    if all(labels.arm_of(label) and is_number(value) for _, (label, value) in cells):
+        return ["", "value"], [(line, list(pair)) for line, pair in cells]
+    return header, rows
+
+
+def _figures(
+    header: list[str],
+    rows: list[Row],
+    roles: list[Role],
+    unread: Unread,
+    unnamed: Name | None,
+    block: bool,
+) -> Iterator[Figure]:
+    texts, sized, valued = (
+        [i for i, role in enumerate(roles) if role == wanted]
+        for wanted in ("words", "setting", "value")
+    )
+    named_rows = block or any(metric(row[i]) for _, row in rows for i in texts)
+    task = next((i for i in texts if header[i].lower() in ("task", "tasks", "benchmark")), None)
+    merged: dict[int, str] = {}  # a spreadsheet leaves a merged cell empty in all but its first row
+    for line, row in rows:
+        keys = [row[i] for i in (*texts, *sized, *(i for i, r in enumerate(roles) if r == "round"))]
+        if summary := next(filter(_is_summary, keys), None):
+            unread.add(f"the row {quotable(summary)!r} is computed from the others", line)
+            continue
+        merged |= {i: row[i] for i in (*texts, *sized) if row[i]}
+        settings = tuple((_setting(header[i]), merged[i]) for i in sized if i in merged)
+        words = {i: merged[i] for i in texts if i in merged}
+        of_row, words = _row_metric(words, whole=named_rows)
+        for i in valued:
+            name, title = split_title(header[i])
+            name, across = (
+                (name, True) if name and name.key != TIME else (of_row or name, not of_row)
+            )
+            cell = row[i]
+            if name and not name.unit and header[i]:
+                name = name._replace(unit=(split_title(header[i])[0] or name).unit)
+            name = _with_unit(name or unnamed, cell, named_rows)
+            if name is None or (name.key == TIME and not (name.unit or unit_of(cell))):
+                if re.search(r"\d", cell):
+                    what = ", ".join(words.values()) if named_rows else header[i]
+                    unread.add(f"{quotable(what or row[0])!r} is not a known metric", line)
                 continue
-            if name.key in figures or name.key in scores:
-                raise InputError(f"{name.key} appears twice; give each run a table of its own")
-            value, error = number(cell, name)
-            if name.key in values.SCORES:
-                scores[name.key] = Score(value, error)
-            else:
-                (settings if name.key in values.SETTINGS else figures)[name.key] = value
-    if figures:
-        yield replace(base, settings=settings, figures=figures)
-    if scores:
-        yield replace(base, settings=dict(base.settings), scores=scores)
+            own = dict(words)
+            if name.key in SCORES and across and of_row and of_row.task:
+                name = name._replace(task=of_row.task)
+            elif name.key in SCORES and task in own:
+                name = name._replace(task=own.pop(task))
+            elif across and of_row:
+                own = {i: merged[i] for i in texts if i in merged}
+            sizes = ((Name(header[0] or "column"), title),) if is_number(title) else ()
+            title = "" if sizes or title.lower() in ("value", "result") else title
+            yield Figure(line, i, name, cell, (*own.values(), title), settings + sizes, across)
 
 
-def _by_column(header: list[str], rows: Rows, notes: list[str]) -> Iterator[Result]:
-    """A metric in each row, an arm or a run in each column."""
-    side = max(range(len(header)), key=lambda i: sum(bool(metric(r[i])) for r in rows.values()))
-    named = {line: name for line, row in rows.items() if (name := metric(row[side]))}
-    for line, row in rows.items():
-        if line not in named and any(map(is_number, row)):
-            notes.append(f"line {line}: {quotable(row[side])!r} is not a known metric")
-    for column, title in enumerate(header):
-        cells = [(line, name, rows[line][column]) for line, name in named.items()]
-        measured = any(
-            re.match(r"[-~≈.]?\d", cell)
-            and (name.key in values.SCORES or not re.search(r"^[^(]*[%x\xd7]", cell))
-            for _, name, cell in cells
+def _is_summary(cell: str) -> bool:
+    text = cell[:80].lower()
+    return bool(_SUMMARY.fullmatch(text)) or (
+        not is_number(cell) and not metric(cell) and len(text.split()) < 4 and _is_computed(cell)
+    )
+
+
+def _setting(title: str) -> Name:
+    name = metric(title) or Name(quotable(title.lower()))
+    return Name("max_concurrency") if name.key == "concurrency" else name
+
+
+def _row_metric(words: dict[int, str], whole: bool) -> tuple[Name | None, dict[int, str]]:
+    """The metric that a row's words name, and the words that remain."""
+    if name := metric(" ".join(words.values())):
+        return name, {}
+    for i, text in reversed(words.items()):
+        name, rest = split_title(text)
+        if name and not (rest and whole and name.key not in SCORES and not _arm(rest)):
+            return name, {j: rest if j == i else other for j, other in words.items()}
+    return None, words
+
+
+def _with_unit(name: Name | None, cell: str, named_rows: bool) -> Name | None:
+    """The metric once the cell's unit is heeded: "6.2 us" is a time, and "3 req/s" a rate."""
+    by_unit = metric(f"({unit_of(cell)})")
+    if name is None:
+        return None if named_rows else by_unit
+    vague = name.key == "output_throughput" and by_unit and by_unit.key == "request_throughput"
+    return by_unit if vague else name
+
+
+def _in_one_locale(figures: list[Figure], delimiter: str) -> list[Figure]:
+    """The figures with decimal points and scores as shares, or a question about a separator."""
+    marks = values.decimal_marks(figure.cell for figure in figures)
+    if marks == {","}:
+        figures = [replace(f, cell=values.swap_marks(f.cell)) for f in figures]
+    sizes: dict[Hashable, list[float]] = {}
+    scores = []
+    for figure in figures:
+        if not is_missing(figure.cell):
+            with at_line(figure.line):
+                value = values.number(figure.cell, figure.name).value
+            sizes.setdefault((figure.name, figure.settings), []).append(value)
+            scores += [value] if figure.name.key in SCORES else []
+    apart = {key for key, got in sizes.items() if max(got) > 200 * min(got) > 0}
+    for figure in figures:
+        doubt = (figure.name, figure.settings) in apart and not (marks and figure.name.key == TIME)
+        fraction = figure.name.key in COUNTS and "." in figure.cell
+        if values.is_ambiguous(figure.cell) and (
+            doubt or fraction or (delimiter == ";" and not marks)
+        ):
+            shown = values.swap_marks(figure.cell) if marks == {","} else figure.cell
+            raise InputError(
+                f"line {figure.line}: the separator in {quotable(shown)!r} is ambiguous; write "
+                "thousands with no separator, or a fraction with a fourth digit"
+            )
+    if scores and min(scores) > 1:  # only percentages can be
+        return [
+            replace(f, name=f.name._replace(unit="%")) if f.name.key in SCORES else f
+            for f in figures
+        ]
+    return figures
+
+
+def _about(header: list[str], row: list[str], roles: list[Role]) -> Result:
+    """What a row says about its runs, besides their figures."""
+    about = Result(0)
+    for title, cell, role in zip(header, row, roles, strict=True):
+        if role in ("words", "setting") and title:
+            about.tags += (f"{title[:200]}={cell[:200]}",)
+        elif role == "round" and re.fullmatch("[0-9]{1,9}", cell):
+            about.round = int(cell)
+        elif role == "launch":
+            about.launch = cell
+        elif role == "date":
+            about.date = values.date_in(cell)
+        elif re.search(r"(?i)speed.?up", title) and (claim := _CLAIM.fullmatch(cell)):
+            about.claims.append(values.number(claim[1], Name("speed-up")))
+    return about
+
+
+def _runs(figures: list[Figure], about: dict[int, Result]) -> Iterator[tuple[Result, list[Figure]]]:
+    """Each run with its figures. A row's counts hold for every arm that the row has."""
+    runs: dict[Hashable, list[Figure]] = {}
+    shared: dict[int, list[Figure]] = {}
+    for figure in figures:
+        if figure.across and figure.name.key in COUNTS and not figure.words[-1]:
+            shared.setdefault(figure.line, []).append(figure)
+        else:
+            runs.setdefault(figure.run, []).append(figure)
+    for own in runs.values():
+        first, row = own[0], about[own[0].line]
+        rounds = [n for word in first.words if (n := labels.round_in(word)) is not None]
+        run = Result(
+            first.line,
+            section=tuple(filter(None, map(labels.without_round, first.words))),
+            tags=row.tags if first.across else (),
+            claims=[claim for line in {f.line for f in own} for claim in about[line].claims],
+            date=row.date,
+            launch=row.launch,
+            round=rounds[0] if rounds else row.round if first.across else None,
         )
-        if column != side and measured and not _is_derived(title):
-            label = "" if title.lower() in ("value", "result") else title
-            yield from _results(Result(min(rows), label), cells)
+        for name, cell in first.settings:
+            with at_line(first.line):
+                if name.key not in SETTINGS:
+                    run.settings[name.key] = quotable(cell)
+                elif not is_missing(cell):
+                    run.add(name, values.number(cell, name))
+        yield run, own + (shared.get(first.line, []) if first.across else [])
 
 
-def _by_row(header: list[str], rows: Rows) -> Iterator[Result]:
-    """A run in each row. Headers such as "Mean TTFT (before)" put both arms in one row."""
-    arms: dict[str, dict[int, Name]] = {}
-    for column, title in enumerate(header):
-        text, arm = _without_arm(title)
-        if name := metric(text):
-            arms.setdefault(arm, {})[column] = name
-    taken = {column for names in arms.values() for column in names}
-    others = [i for i, t in enumerate(header) if i not in taken and not _is_derived(t)]
-    keys = [
-        i for i in others if i < min(taken) and not (header[i] and _COUNTER.fullmatch(header[i]))
-    ]
-    for line, row in rows.items():
-        if any(_is_summary(row[i]) for i in (0, *keys)):
-            continue
-        shown = [i for i in others if i in keys or arm_of(row[i])]
-        words = [quotable(f"{header[i]}={row[i]}").partition("=")[2] for i in shown]
-        texts = [text for word in words if not is_number(word) and (text := heading(word))]
-        label, section = place(texts, "", "")
-        sizes = [f"{header[i]} {row[i]}" for i in keys if header[i] and is_number(row[i])]
-        tags = tuple(f"{header[i]}={row[i]}" for i in others)
-        for arm, names in arms.items():
-            about = ", ".join(filter(None, [section, label if arm else "", *sizes]))
-            cells = [(line, name, row[i]) for i, name in (arms.get("", {}) | names).items()]
-            if arm or len(arms) == 1:
-                yield from _results(Result(line, arm or label, about, tags), cells)
-
-
-def _without_arm(title: str) -> tuple[str, str]:
-    """A header's metric and its arm: "TTFT (before)" gives "TTFT" and "before"."""
-    words = re.findall(r"[^\s()_]+", title[:200])
-    for size in () if metric(title) else range(1, len(words)):
-        for text, arm in ((words[:-size], words[-size:]), (words[size:], words[:size])):
-            name, label = " ".join(text), " ".join(arm)
-            if metric(name) and arm_of(label) and not _is_derived(label):
-                return name, label
-    return title, ""
-
-
-def _by_cell(header: list[str], rows: Rows, name: Name) -> Iterator[Result]:
-    """A run in each cell, labelled by its own first word or else by its column."""
-    for line, row in rows.items():
-        for title, cell in () if _is_summary(row[0]) else zip(header, row, strict=True):
-            label, value = (title, cell) if is_number(cell) else cell.partition(" ")[::2]
-            if is_number(value) and not (_COUNTER.fullmatch(title) or _is_derived(title)):
-                yield from _results(Result(line, label), [(line, name, value)])
-
-
-def _lm_eval(header: list[str], rows: Rows) -> Iterator[Result]:
-    """lm_eval's printed table, also with a value and an error column for each arm."""
-    found: dict[tuple[str, str], Result] = {}
-    task = ""
-    for line, row in rows.items():
-        titles, cells = header, row
-        if len(row) != len(header):  # a paste lost the empty cells, which are on the left
-            titles, cells = ([c for c in r if c.strip("↑↓±_")] for r in (header, row))
-        pairs = list(zip(reversed(titles), reversed(cells), strict=False))[::-1]
-        cell = {title.lower(): text for title, text in pairs}
-        task = (cell.get("tasks") or cell.get("task") or cell.get("groups") or task).strip("- ")
-        if cell.get("metric") not in SHARES:
-            continue
-        errors = {_arm(title): text for title, text in pairs if "stderr" in title.lower()}
-        for title, text in pairs:
-            is_value = "value" in title.lower() or arm_of(title)
-            if not is_value or "stderr" in title.lower() or _is_derived(title):
-                continue
-            arm, name = _arm(title), score_name(cell["metric"], cell.get("filter", "none"))
-            result = found.setdefault((task, arm), Result(line, arm, settings={"task": task}))
-            if cell.get("n-shot", "").isascii() and cell.get("n-shot", "").isdigit():
-                result.settings["n-shot"] = float(cell["n-shot"])
-            with _at(line):
-                if name in result.scores:
-                    raise InputError(f"{name} appears twice; give each run a table of its own")
-                value, error = number(text, _SCORE)
-                if not is_missing(errors.get(arm, "")):
-                    error = number(errors[arm].lstrip("± "), _SCORE)[0]
-                result.scores[name] = Score(value, error)
-    yield from found.values()
-
-
-def _arm(title: str) -> str:
-    return re.sub("value|stderr", "", title, flags=re.IGNORECASE).strip(" ()_")
+def _parts(run: tuple[Result, list[Figure]], block: bool) -> Iterator[Result]:
+    """A run as its timed result, and an evaluation for each task."""
+    base, figures = run
+    scored = block and any(figure.name.key in SCORES for figure in figures)
+    if scored:  # an evaluation's own timings are another workload than a benchmark's
+        base.settings["workload"] = "evaluation"
+    parts: dict[str | None, Result] = {}
+    for figure in sorted(figures, key=lambda figure: not _is_setting(figure.name)):
+        name = figure.name
+        name = name._replace(key="duration") if scored and name.key == TIME else name
+        task = name.task if name.key in SCORES else None
+        if task not in parts:
+            settings = base.settings | (parts[None].settings if None in parts else {})
+            settings |= {"task": task.lower()} if task else {}
+            parts[task] = replace(
+                base, settings=settings, figures={}, resolution={}, scores={}, offered=set()
+            )
+        with at_line(figure.line):
+            if name.key in parts[task].offered and not (block and name.key in SETTINGS):
+                raise InputError(f"{name.key} appears twice; give each run a table of its own")
+            parts[task].offered.add(name.key)
+            if not is_missing(figure.cell):
+                parts[task].add(name, values.number(figure.cell, name))
+    yield from (part for part in parts.values() if part.figures or part.scores)

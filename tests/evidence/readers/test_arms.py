@@ -26,7 +26,9 @@ def save(path, throughput, **more):
 @pytest.mark.parametrize(
     ("label", "arm"),
     [
-        ("Without Fused RMS Norm", "off"),
+        ("PR (rebased on main)", None),
+        ("pre-PR", "off"),
+        ("fused, no cudagraph", None),
         ("with fusion disabled", "off"),
         ("before this PR", "off"),
         ("w/o fusion", "off"),
@@ -68,11 +70,53 @@ def test_the_second_of_two_labels_is_the_other_arm_and_a_note_says_so():
 
 def test_different_variants_are_never_pooled_as_repeats():
     text = table("main_warmup", "main_steady", "feat_warmup", "feat_steady")
-    with pytest.raises(InputError, match="would share the off arm"):
+    with pytest.raises(InputError, match="cannot be told apart"):
         audit(text)
     found = audit(text, off="main_steady", on="feat_steady")
     assert arms(found) == (20, 40)
     assert "Left out: 2" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ("v0.36", "PR (rebased on main)"),
+        ("fused", "fused v2"),
+        ("skip_fusion on", "skip_fusion off"),
+        ("v0.35", "v0.36", "PR"),
+        ("baseline", "block 64", "block 128"),
+    ],
+)
+def test_an_arm_is_never_guessed_from_part_of_a_label(labels):
+    with pytest.raises(InputError, match="--off and --on"):
+        audit(table(*labels))
+
+
+def test_the_rest_of_a_chosen_label_tells_workloads_apart():
+    text = table("V0 before", "V0 after", "V1 before", "V1 after")
+    found = audit(text, off="before", on="after").comparisons
+    assert {c.title: c.verdict.metrics["output_throughput"].on for c in found} == {
+        "V0": 20,
+        "V1": 40,
+    }
+
+
+def test_an_arm_holds_over_the_headings_under_it():
+    block = "### Batch {}\nOutput throughput: {}\n"
+    text = f"## Before\n{block}{block}## After\n{block}{block}".format(1, 10, 8, 50, 8, 55, 1, 20)
+    ratios = {
+        c.title: c.verdict.metrics["output_throughput"].ratio for c in audit(text).comparisons
+    }
+    assert ratios == pytest.approx({"Batch 1": 2, "Batch 8": 1.1})
+
+
+def test_files_of_different_sizes_are_no_repeats(tmp_path):
+    for n, name in enumerate(["off/bs1", "off/bs8", "on/bs1", "on/bs8"], 1):
+        save(tmp_path / f"{name}.json", n)
+    assert [(c.title, len(c.off)) for c in audit(tmp_path).comparisons] == [
+        ("bs=1", 1),
+        ("bs=8", 1),
+    ]
 
 
 def test_metadata_picks_an_arm_but_two_other_servers_are_not_one_arm(tmp_path):

@@ -6,7 +6,9 @@ import pytest
 from fusedlib.errors import InputError
 from fusedlib.evidence.audit import audit
 from fusedlib.evidence.readers import read
-from fusedlib.evidence.readers.values import metric, number
+from fusedlib.evidence.readers.names import metric
+from fusedlib.evidence.readers.result import Unread
+from fusedlib.evidence.readers.values import number
 
 ROWS = [
     ("Metric", "Before", "After"),
@@ -72,6 +74,20 @@ SPELLINGS = {
     "blocks": blocks(),
     "commented blocks": blocks("# "),
     "logged blocks": blocks("\x1b[32m[2026-03-01 10:00:00] \x1b[0m"),
+    "blocks behind an unknown logger": blocks("node7 <bench:12> "),
+    "a very long row": piped([(*ROWS[0], "Notes"), *((*row, "x" * 30_000) for row in ROWS[1:])]),
+    "a line break in a cell": joined(ROWS, ",").replace("Mean TTFT (ms)", '"Mean TTFT\n(ms)"'),
+    "two header rows": joined(
+        [
+            ("Before", "", "", "After", "", ""),
+            [row[0] for row in ROWS[1:]] * 2,
+            [row[i] for i in (1, 2) for row in ROWS[1:]],
+        ],
+        ",",
+    ),
+    "one figure a row": joined(
+        [("arm", "metric", "value"), *((ROWS[0][i], r[0], r[i]) for r in ROWS[1:] for i in (1, 2))]
+    ),
     "json under headings": f"Before\n```json\n{json.dumps(OFF, indent=2)}\n```\nAfter\n"
     + json.dumps(ON),
     "json by arm": json.dumps({"before": OFF, "after": ON}),
@@ -97,20 +113,27 @@ def test_every_spelling_gives_the_same_figures(spelling):
         (joined([*ROWS, ROWS[3]]), "line 5: mean_ttft_ms appears twice"),
         (json.dumps(OFF) + "\n" + json.dumps(ON)[:-9], "line 2: damaged JSON"),
         (json.dumps({**OFF, "duration": [1]}), "line 1: duration is not a number"),
-        ("Metric\toff\ton\ngsm8k\t77.2\t76.6\n", "line 2: a score is a share from 0 to 1"),
-        ("run,off,on\n1,10,11\n", "names no known metric .see --metric"),
+        ("Metric\toff\ton\ngsm8k\t77.2\t0.766\n", "line 2: a score is a share from 0 to 1"),
+        ("run,off,on\n1,10,11\n", "no table of a known metric .see --metric"),
+        (
+            "arm\tOutput tok/s\noff\t987\non\t1.034\n",
+            "line 3: the separator in '1.034' is ambiguous",
+        ),
+        ("arm;Output tok/s\noff;2.500\non;2.600\n", "line 2: the separator in '2.500'"),
+        ('{"output_throughput": 1, "output_throughput": 2}', "the same key twice"),
+        ("arm,Mean TTFT\noff,1\non," + "1" * 100_001, "line 3: longer than the limit"),
         ("Looks faster to me.\n", "holds no results"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_line_and_cause(text, message):
     with pytest.raises(InputError, match=message):
-        read(text, [])
+        read(text, Unread())
 
 
 def test_an_unknown_row_and_a_figure_of_one_arm_are_named():
     found = audit(joined([*ROWS, ("Meen TPOT", "4", "5"), ("P99 ITL (ms)", "7", "n/a")]))
     assert "line 5: 'Meen TPOT' is not a known metric" in found.notes[0]
-    assert "some runs lack them: p99_itl_ms" in found.speed.reasons[-1]
+    assert "one arm lacks them: p99_itl_ms" in " ".join(found.speed.reasons)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +146,9 @@ def test_an_unknown_row_and_a_figure_of_one_arm_are_named():
         ("Mean E2E Latency (ms)", "mean_e2el_ms"),
         ("P99.9 TTFT (ms)", "p99.9_ttft_ms"),
         ("Max reqeuest concurrency", "max_concurrency"),
-        ("Concurrency", None),
-        ("TTFT", None),
+        ("TTFT", "mean_ttft_ms"),
+        ("Median probe E2EL (ms)", None),
+        ("Bandwidth (GB/s)", None),
     ],
 )
 def test_labels_match_whole(label, key):
@@ -132,7 +156,7 @@ def test_labels_match_whole(label, key):
 
 
 def test_a_score_may_be_a_percentage_with_an_error():
-    assert number("77.5% ± 1.2", metric("GSM8K strict")) == pytest.approx((0.775, 0.012))
+    assert number("77.5% ± 1.2", metric("GSM8K strict"))[::2] == pytest.approx((0.775, 0.012))
 
 
 def test_sglang_keys_take_vllm_names_and_absent_figures_stay_absent():
@@ -141,7 +165,7 @@ def test_sglang_keys_take_vllm_names_and_absent_figures_stay_absent():
         '"total_throughput": 21, "mean_e2e_latency_ms": 7, "request_goodput:": null,'
         '"server_info": {"model_path": "org/tiny", "duration": 3}}'
     )
-    (result,) = read(line, [])
+    (result,) = read(line, Unread())
     wanted = {"output_throughput": 10.5, "total_token_throughput": 21, "mean_e2el_ms": 7}
     assert result.figures == wanted
     unlimited = {"request_rate": math.inf, "max_concurrency": math.inf}
@@ -150,7 +174,7 @@ def test_sglang_keys_take_vllm_names_and_absent_figures_stay_absent():
 
 def test_settings_printed_above_a_banner_belong_to_its_block():
     block = "Traffic request rate: {}\n== Serving Benchmark Result ==\nMean TTFT (ms): 5\n"
-    results = read((block + "=" * 50 + "\n").format(2) + block.format("inf"), [])
+    results = read((block + "=" * 50 + "\n").format(2) + block.format("inf"), Unread())
     assert [result.settings["request_rate"] for result in results] == [2, math.inf]
 
 
@@ -167,7 +191,7 @@ def test_settings_printed_above_a_banner_belong_to_its_block():
     ids=["printed", "pasted"],
 )
 def test_lm_eval_tables_give_both_filters_of_one_task(table):
-    (result,) = read(table, [])
+    (result,) = read(table, Unread())
     scores = {name: (s.accuracy, s.stderr) for name, s in result.scores.items()}
     assert scores == {"flexible-extract": (0.5, 0.01), "strict-match": (0.25, None)}
     assert result.settings == {"task": "gsm8k", "n-shot": 5}

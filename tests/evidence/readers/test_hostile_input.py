@@ -12,6 +12,7 @@ from fusedlib.evidence import files
 from fusedlib.evidence.audit import audit
 from fusedlib.evidence.published import FOLDER
 from fusedlib.evidence.readers import MAX_RESULTS, read
+from fusedlib.evidence.readers.result import Unread
 from fusedlib.report.audit import AuditDocument
 
 ROUNDS = 600
@@ -91,7 +92,7 @@ def test_a_pipe_is_held_to_the_limit_too(tmp_path, monkeypatch):
 
 
 def test_a_text_of_exactly_the_most_lines_is_read():
-    assert len(read("\n" * 199_999 + json.dumps(RUN) + "\n", [])) == 1
+    assert len(read("\n" * 199_999 + json.dumps(RUN) + "\n", Unread())) == 1
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_text_of_exactly_the_most_lines_is_read():
 )
 def test_too_many_lines_or_results_are_refused(text, message):
     with pytest.raises(InputError, match=message):
-        read(text, [])
+        read(text, Unread())
 
 
 @pytest.mark.parametrize(

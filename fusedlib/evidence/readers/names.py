@@ -1,0 +1,135 @@
+"""The many spellings of a metric's name."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+TIME = "time_us"
+"""A time with no other name, such as a kernel's."""
+
+SETTINGS = {
+    "num_prompts": ["num prompts", "prompts", "num requests", "num questions"],
+    "request_rate": ["request rate", "traffic request rate", "request rate configured", "qps"],
+    "burstiness": ["burstiness"],
+    "max_concurrency": ["max concurrency", "max request concurrency", "max reqeuest concurrency"],
+    "random_input_len": ["random input len", "input len", "input length", "isl"],
+    "random_output_len": ["random output len", "output len", "output length", "osl"],
+    "random_range_ratio": ["random range ratio"],
+    "n-shot": ["n shot", "num fewshot", "num shots"],
+}
+SCORES = {
+    "strict-match": ["strict"],
+    "flexible-extract": ["flexible"],
+    "accuracy": ["accuracy", "acc", "exact match", "score", "pass 1"],
+    "acc_norm": ["acc norm"],
+}
+COUNTS = {
+    "completed": ["completed", "successful requests"],
+    "failed": ["failed", "failed requests"],
+    "total_input_tokens": ["total input token", "total num prompt token"],
+    "total_output_tokens": [
+        "total output token",
+        "total generated token",
+        "total num output token",
+    ],
+    "total_output_tokens_retokenized": [
+        "total output token retokenized",
+        "total generated token retokenized",
+    ],
+}
+_FIGURES = {
+    "duration": ["duration", "benchmark duration", "elapsed time"],
+    "concurrency": ["concurrency", "conc"],
+    "request_throughput": ["request throughput"],
+    "request_goodput": ["request goodput", "goodput", "request goodput throughput"],
+    "input_throughput": ["input throughput", "input token throughput"],
+    "output_throughput": [
+        *("output throughput", "output token throughput", "token throughput", "throughput")
+    ],
+    "total_token_throughput": ["total throughput", "total token throughput"],
+    "max_output_tokens_per_s": ["peak output token throughput", "max output token throughput"],
+    "max_concurrent_requests": ["peak concurrent requests", "max concurrent requests"],
+}
+_KEYS = {
+    frozenset(name.split()): key
+    for key, names in (SETTINGS | SCORES | COUNTS | _FIGURES).items()
+    for name in names
+}
+_SYNONYMS = {"thpt": "throughput", "tput": "throughput", "tokens": "token", "tok": "token"}
+_SYNONYMS |= {"avg": "mean", "average": "mean", "maximum": "max", "e2e": "e2el", "out": "output"}
+
+SECONDS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "ns": 1e-9}
+SECONDS |= {"us": 1e-6, "usec": 1e-6, "\u03bcs": 1e-6}
+_PER_SECOND = r"(?: ?/ ?|[ _]per[ _])s(?:ec(?:ond)?)?\b"
+TOKEN_RATE = rf"tok(?:en)?s?{_PER_SECOND}|\btps\b"
+REQUEST_RATE = rf"(?:req(?:uest)?|question)s?{_PER_SECOND}|\brps\b"
+
+_STATISTIC = re.compile(r"mean|median|std|min|max|p\d\d?(?:\.\d{1,3})?")
+_TASK = re.compile(
+    r"(?<![^\W_])(?:gsm8k(?:[ _-](?:cot|platinum))?|mmlu(?:[ _-]pro)?|gpqa(?:[ _-]diamond)?"
+    r"|arc[ _-](?:easy|challenge|[ce])|aime ?\d*|math[ _-]?500|humaneval\+?|mbpp\+?|ifeval|bbh"
+    r"|hellaswag|winogrande|truthfulqa|piqa|boolq|lambada|mmmu|ceval|cmmlu)(?![^\W_])"
+)
+_LONGEST = 100
+
+
+class Name(NamedTuple):
+    """A metric under its key in `vllm bench serve`'s JSON, with what its label says about it."""
+
+    key: str
+    unit: str = ""
+    task: str = ""
+
+
+@lru_cache(maxsize=4096)
+def metric(label: str) -> Name | None:
+    """The metric that a label or a JSON key names. Labels match whole, in any word order."""
+    if len(label) > _LONGEST:
+        return None
+    text = re.sub(r"(?:higher|lower) is better", " ", label.lower())
+    text = re.sub(r"(\d+)(?:%|th) percentile", r"p\1", text)
+    text = re.sub(TOKEN_RATE, " token throughput ", text)
+    text = re.sub(REQUEST_RATE, " " if "rate" in text else " request throughput ", text)
+    if "/" in text:  # any other rate, such as GB/s
+        return None
+    tasks = _TASK.findall(text)
+    words = {_SYNONYMS.get(w, w) for w in re.findall(r"p\d+\.\d+|[^\W_]+", _TASK.sub(" ", text))}
+    if words & {"strict", "flexible"}:
+        words -= {"exact", "match", "extract", "accuracy", "acc"}
+    key = _KEYS.get(frozenset(words)) if words or not tasks else "accuracy"
+    if key in SCORES and len(tasks) < 2:
+        return Name(key, "%" * ("%" in text), "".join(tasks))
+    if tasks or "%" in text or text.strip() == "s":
+        return None
+    unit = min(words & SECONDS.keys(), default="")
+    key = _KEYS.get(frozenset(words - {unit})) or _latency(words - {unit}, unit)
+    return Name(key, unit) if key else None
+
+
+def _latency(words: set[str], unit: str) -> str | None:
+    """A latency that states no statistic is a mean."""
+    statistics = [word for word in words if _STATISTIC.fullmatch(word)] or ["mean"]
+    rest = words - {*statistics, "latency"}
+    if len(statistics) > 1:
+        return None
+    if len(rest) == 1 and rest < {"ttft", "tpot", "itl", "e2el"}:
+        return f"{statistics[0]}_{rest.pop()}_ms"
+    if words == {statistics[0], "latency"}:
+        return f"{statistics[0]}_e2el_ms"
+    if words == {"total", "latency"}:
+        return "duration"
+    return TIME if words <= {"time", "latency"} and (words or unit) else None
+
+
+@lru_cache(maxsize=4096)
+def split_title(title: str) -> tuple[Name | None, str]:
+    """A title's metric and its other words: "PR TTFT (ms)" gives mean TTFT and "PR"."""
+    if (name := metric(title)) or len(title) > _LONGEST:
+        return name, "" if name else title
+    words = re.findall(r"[^\s()\[\]_:]+", title)
+    for size in range(1, min(len(words), 9)):
+        for start in range(len(words) - size + 1):
+            rest = " ".join(words[:start] + words[start + size :])
+            if name := metric("(s)" if rest == "s" and "(s)" in title else rest):
+                return name, " ".join(words[start : start + size]).strip(",")
+    return None, title
