@@ -143,10 +143,13 @@ def audit(
         found = groups.workloads(groups.distinct(members, notes))
         varying = groups.differing([entry.result for entry in members])
         for group in found:
-            sides = [_in_order([e for e in group if e.arm == arm]) for arm in options]
-            verdict = (speed if part == "speed" else _accuracy)(*sides, looks=len(found))
-            before, after = ([entry.title for entry in side] for side in sides)
-            comparisons.append(Comparison(part, _title(group, varying), before, after, verdict))
+            before, after = (_in_order([e for e in group if e.arm == arm]) for arm in options)
+            verdict = (speed if part == "speed" else _accuracy)(before, after, looks=len(found))
+            runs = ([entry.title for entry in arm] for arm in (before, after))
+            title = _title(group, varying)
+            comparisons.append(Comparison(part, title, next(runs), next(runs), verdict))
+            claims = _false_claims([entry.result for entry in group], verdict.metrics)
+            notes += [f"{title}: {claim}" if title else claim for claim in claims]
     if not comparisons:
         raise InputError("the results hold no figures")
     return Audit(comparisons, [*notes, *_trend(comparisons), *unread.notes()])
@@ -188,7 +191,7 @@ def _speed(stated: dict[str, int], off: list[Entry], on: list[Entry], **options:
     for key in dict.fromkeys(key for result in results for key in result.figures):
         old, new = (fmean(got) if (got := figures(arm, key)) else None for arm in (before, after))
         metrics.setdefault(key, Metric(old, new, new / old if old and new else None))
-    reasons = [*verdict.reasons, *_false_claims(results, metrics), *_other_headings(off, on)]
+    reasons = [*verdict.reasons, *_other_headings(off, on)]
     verdict = replace(verdict, metrics=metrics, reasons=reasons)
     return _if_alike(verdict, results)
 

@@ -46,7 +46,7 @@ def differing(results: list[Result]) -> list[str]:
 def workloads(entries: list[Entry]) -> list[list[Entry]]:
     """The finest split that sets off runs against on runs. What has no partner stands alone."""
     _labels_as_sections(entries)
-    groups, rest = [], entries
+    groups, rest = list[list[Entry]](), entries
     for level in range(4):
         if level == 3 and groups:
             break

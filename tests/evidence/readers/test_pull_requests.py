@@ -21,10 +21,11 @@ def ratios(found, key):
     ],
 )
 def test_a_kernel_table_is_judged_by_row_and_its_claims_are_checked(table):
-    small, large = (c.verdict for c in audit(table).comparisons)
+    found = audit(table)
+    small, large = (c.verdict for c in found.comparisons)
     assert (small.metrics["time_us"].off, large.metrics["time_us"].on) == pytest.approx((8, 50))
-    assert "claims" not in " ".join(small.reasons)
-    assert "The table claims 1.25x, but its figures give 0.80x." in large.reasons
+    (claim,) = (note for note in found.notes if "claims" in note)
+    assert claim.endswith("m=512: The table claims 1.25x, but its figures give 0.80x.")
 
 
 def test_a_sweep_gives_a_comparison_for_each_concurrency_and_task():
