@@ -62,7 +62,7 @@ def attend(
     return new_top, weight * shrink + weights, total
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["pages_stride", "sequences"])
 def cached_kernel(
     q_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -78,7 +78,7 @@ def cached_kernel(
     q_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
-    pages_stride: tl.tensor,
+    pages_stride: tl.int32,
     table_stride: tl.tensor,
     sequences: tl.int32,
     eps: tl.tensor,

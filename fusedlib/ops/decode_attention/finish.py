@@ -35,7 +35,7 @@ def as_cached(x: tl.tensor, scale: tl.tensor, dtype: tl.constexpr, P: tl.constex
     return stored, wide
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["pages_stride", "sequences"])
 def finish_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -58,7 +58,7 @@ def finish_kernel(
     v_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
-    pages_stride: tl.tensor,
+    pages_stride: tl.int32,
     table_stride: tl.tensor,
     sequences: tl.int32,
     eps: tl.tensor,
