@@ -1,6 +1,6 @@
 """What a plugin says about its work: each place that it fused, or left and why."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -28,6 +28,11 @@ class Report(list[Site]):
     @property
     def left(self) -> list[Site]:
         return [site for site in self if site.reason is not None]
+
+    def launched(self, calls: Counter[tuple[str, str]], why_not: str) -> "Report":
+        """A hook may never be called, so the sites of a fusion that never ran count as left."""
+        ran = {fusion for fusion, _ in +calls}
+        return Report(s if s.reason or s.fusion in ran else s._replace(reason=why_not) for s in self)
 
     def __repr__(self) -> str:
         places = defaultdict(list)

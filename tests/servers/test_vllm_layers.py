@@ -1,10 +1,12 @@
 """The hooks and passes on vLLM's own layers, against what those layers give without them."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
 from common import LONG, ROPES, assert_same_routes, distance, hook, launching, python, seeded
+from cpu_platform.linears import TritonFp8BlockLinearKernel as BlockKernel
 from tiny import write_qwen3
 from torch import nn
 from vllm import _custom_ops, distributed
@@ -17,6 +19,7 @@ from vllm.model_executor.layers import mla
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.quantization import input_quant_fp8
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
@@ -110,11 +113,34 @@ def test_a_pass_is_refused_where_vllm_does_not_compile(model):
 
 
 def test_a_pass_that_matched_nothing_stops_the_warm_up(config, monkeypatch):
-    monkeypatch.setattr(worker, "calls", {})
+    monkeypatch.setattr(worker, "calls", Counter({("rope", "triton"): 1}))
     idle = SimpleNamespace(vllm_config=config, load_model=None, compile_or_warm_up_model=list)
     worker.hook_worker(idle, Switches(["rms_norm_quant"], "auto", strict=True))
     with pytest.raises(Unavailable, match="cannot hook rms_norm_quant"):
         idle.compile_or_warm_up_model()
+
+
+def test_a_hook_that_the_model_bypasses_stops_the_warm_up(config, monkeypatch):
+    monkeypatch.setattr(worker, "calls", Counter())
+    model = nn.ModuleDict({"rotary_emb": get_rope(32, 64)})
+    idle = SimpleNamespace(
+        vllm_config=config, load_model=list, compile_or_warm_up_model=list, get_model=lambda: model,
+        model_runner=SimpleNamespace(_dummy_run=lambda *_, **__: None),
+    )  # fmt: skip
+    worker.hook_worker(idle, Switches(["rope"], "auto", strict=True))
+    idle.load_model()
+    with pytest.raises(Unavailable, match=r"cannot hook rope: at rotary_emb.*without calling"):
+        idle.compile_or_warm_up_model()
+
+
+def test_a_gemm_that_quantises_inside_stops_the_norm_fusion_before_compiling():
+    kernel = object.__new__(linear_kernels.FlashInferFp8DeepGemmDynamicBlockLinearKernel)
+    model = nn.ModuleDict({"qkv_proj": nn.Identity()})
+    model.qkv_proj.quant_method = SimpleNamespace(fp8_linear=kernel)
+    passes = ["rms_norm_quant", "qk_norm_rope"]
+    with pytest.raises(Unavailable, match=r"hook rms_norm_quant: at qkv_proj.*inside its GEMM"):
+        worker.hook_loaded(model, Switches(passes, "auto", strict=True), passes, Report())
+    worker.hook_loaded(model, Switches(passes, "auto", strict=False), passes, Report())
 
 
 VLLM_ROPES = ROPES | {
@@ -210,18 +236,6 @@ class Passthrough(nn.Module):
         return torch.cat([x.flatten(1) for x in tensors], 1)
 
 
-class BlockKernel(linear_kernels.TritonFp8BlockLinearKernel):
-    """vLLM's block FP8 layer, with plain PyTorch for the GEMM itself."""
-
-    @classmethod
-    def is_supported(cls, compute_capability=None):
-        return True, None
-
-    def apply_block_scaled_mm(self, A, B, As, Bs):
-        x = A.float() * As.repeat_interleave(128, 1)
-        return x @ (B.float() * Bs.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(B)]).T
-
-
 def latent_attention(config, monkeypatch, quant, q_rank=256):
     monkeypatch.setattr(mla, "MLAAttention", Passthrough)
     monkeypatch.setitem(linear_kernels._POSSIBLE_FP8_BLOCK_KERNELS, PlatformEnum.CPU, [BlockKernel])
@@ -307,6 +321,7 @@ def quantiser(kind, kernel):
         (RMSNorm, True, ["static"], False),
         (RMSNorm, False, ["token"], False),
         (RMSNorm, True, ["group"], False),
+        (RMSNorm, False, ["group on CUDA"], False),
         (RMSNorm, False, ["static"], True),
         (RMSNorm, True, ["token"], True),
         (RMSNorm, True, ["column"], True),
@@ -323,6 +338,8 @@ def test_the_norm_quant_pass_fires_on_vllms_norms_and_quantisers(
 ):
     monkeypatch.setattr(fp8_utils, "current_platform", SimpleNamespace(is_cuda_alike=lambda: True))
     layer = NormQuant(norm(256, 3e-4).bfloat16(), [quantiser(k, kernel) for k in kinds], residual)
+    if kinds == ["group on CUDA"]:  # where the maximum skips NaN
+        monkeypatch.setattr(input_quant_fp8, "current_platform", SimpleNamespace(is_cuda=lambda: 1))
     run, report = compiled(config, layer, "rms_norm_quant")
     for tokens in (5, 2):
         x = torch.randn(tokens, 512).bfloat16()

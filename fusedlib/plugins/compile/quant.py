@@ -198,9 +198,21 @@ def _static(factor: Any, power: int, dtype: torch.dtype) -> Node:
 
 def _measures(peak: Node, y: Node) -> bool:
     sizes = _maximised(peak)
+    while _replaces_non_finite(sizes):
+        sizes = peel(sizes).args[2]
     if not sizes or not calls(peel(sizes), aten.abs) or not covers(sizes, y):
         return False
     return peel(peel(sizes).args[0]) is peel(y)
+
+
+def _replaces_non_finite(node: Any) -> bool:
+    """Whether this is a step of `nan_to_num`, which vLLM's group quantiser applies on CUDA."""
+    if not calls(peel(node), aten.where):
+        return False
+    test = peel(node).args[0]
+    if calls(test, aten.eq):
+        return test.args[1] in (math.inf, -math.inf)
+    return calls(test, aten.isnan) or (calls(test, aten.ne) and test.args[0] is test.args[1])
 
 
 def _maximised(node: Any) -> Node | None:

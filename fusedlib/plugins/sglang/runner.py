@@ -64,11 +64,7 @@ def forward(switches: Switches, original: Any, runner: Any, *args: Any, **kwargs
     output = original(runner, *args, **kwargs)
     mode = (args[0] if args else kwargs["forward_batch"]).forward_mode
     if "fusedlib_hooked" in vars(runner) and (mode.is_decode() or mode.is_target_verify()):
-        ran = {fusion for (fusion, _), count in calls.items() if count}
-        report = Report(
-            site if site.reason or site.fusion in ran else site._replace(reason=_BYPASSED)
-            for site in vars(runner).pop("fusedlib_hooked")
-        )
+        report = vars(runner).pop("fusedlib_hooked").launched(calls, _BYPASSED)
         switches.require((site.fusion for site in report.fused), report)
         logger.info("fusedlib:\n%s", report)
     return output

@@ -45,8 +45,8 @@ class VllmAdapter(Adapter):
         self.all_reduce = tensor_model_parallel_all_reduce if self.ranks > 1 else None
 
     def weight(self, linear: Any) -> Weight:
-        method = getattr(linear, "scheme", None) or linear.quant_method
-        kernel = type(getattr(method, "fp8_linear", method)).__name__
+        method = hooks.fp8_kernel(linear) or getattr(linear, "scheme", None) or linear.quant_method
+        kernel = type(method).__name__
         if kernel not in ("UnquantizedLinearMethod", *_TRANSPOSED_FP8, *_BLOCK_FP8):
             raise Left(f"{kernel} keeps its weights in a layout that the chain does not read")
         values = linear.weight.data.t() if kernel in _TRANSPOSED_FP8 else linear.weight.data

@@ -22,7 +22,7 @@ from fusedlib.plugins.layers import (
     rope_inputs,
     rotate,
 )
-from fusedlib.plugins.sites import Left
+from fusedlib.plugins.sites import Left, Site
 from fusedlib.reference.formats import Quantized
 
 _MROPE = "MRotaryEmbedding"
@@ -137,10 +137,27 @@ def mla_norm_quant(layer: Any, backend: str) -> bool:
     return True
 
 
+def fp8_kernel(linear: Any) -> Any:
+    """The object that multiplies for an FP8 linear layer; None for any other module."""
+    method = getattr(linear, "scheme", None) or getattr(linear, "quant_method", None)
+    return getattr(method, "fp8_linear", None)
+
+
+def hidden_quantisers(model: Any) -> list[Site]:
+    """Why `rms_norm_quant` has no place, if every FP8 GEMM quantises its input by itself."""
+    kernels = {where: k for where, module in model.named_modules() if (k := fp8_kernel(module))}
+    if any(getattr(kernel, "apply_input_quant", True) for kernel in kernels.values()):
+        return []
+    reason = "{} quantises inside its GEMM, so there is no quantiser to fuse with the norm"
+    return [
+        Site("rms_norm_quant", where, reason.format(type(kernel).__name__))
+        for where, kernel in kernels.items()
+    ]
+
+
 def _quantiser(linear: Any) -> Any:
     """The QuantFP8 that a linear layer passes its input through."""
-    method = getattr(linear, "scheme", None) or getattr(linear, "quant_method", None)
-    kernel = getattr(method, "fp8_linear", None)
+    kernel = fp8_kernel(linear)
     if kernel is None:
         raise Left("q_b_proj is not an FP8 layer")
     usual = definer(kernel, "apply_weights") in ("Fp8LinearKernel", "Fp8BlockLinearKernel")

@@ -89,20 +89,36 @@ def hook_worker(worker: Any, switches: Switches) -> None:
 
     def load_model(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        report.extend(hook_model(worker.get_model(), HOOKS, switches))
-        switches.require([*passes, *(site.fusion for site in report.fused)], report)
+        hook_loaded(worker.get_model(), switches, passes, report)
 
     def warm_up(original: Any) -> Any:
         result = original()
-        # A graph from the compile cache meets no pass, so only calls prove that one fired.
-        ran = {fusion for (fusion, _), count in calls.items() if count}
-        hooked = {site.fusion for site in report.fused if site.fusion in HOOKS}
-        switches.require(ran | hooked, report)
-        logger.info("fusedlib is on for %s\n%s", ", ".join(sorted(ran | hooked)), report or "")
+        if not calls:  # an eager server on a CPU skips its warm-up
+            worker.model_runner._dummy_run(1, uniform_decode=True, skip_eplb=True)
+        logger.info("fusedlib is on for %s", require_launches(switches, report))
         return result
 
     around(worker, "load_model", load_model)
     around(worker, "compile_or_warm_up_model", warm_up)
+
+
+def hook_loaded(model: Any, switches: Switches, passes: list[str], report: Report) -> None:
+    """Hook the layers, and stop before compiling if a fusion can already be ruled out."""
+    from fusedlib.plugins.vllm.hooks import HOOKS, hidden_quantisers
+
+    report.extend(hook_model(model, HOOKS, switches))
+    if "rms_norm_quant" in passes and (hidden := hidden_quantisers(model)):
+        report.extend(hidden)
+        passes = [name for name in passes if name != "rms_norm_quant"]
+    switches.require([*passes, *(site.fusion for site in report.fused)], report)
+
+
+def require_launches(switches: Switches, report: Report) -> str:
+    """Only calls prove a fusion: a cached graph meets no pass, and a model can bypass a hook."""
+    report = report.launched(calls, "the model's code does that work without calling this layer")
+    ran = sorted({fusion for fusion, _ in +calls}.intersection(switches.fusions))
+    switches.require(ran, report)
+    return f"{', '.join(ran)}\n{report or ''}"
 
 
 def configure(config: Any, switches: Switches, report: Report) -> list[str]:

@@ -21,7 +21,7 @@ from fusedlib.plugins.sites import Report
 from fusedlib.plugins.switches import Switches
 from fusedlib.plugins.vllm.decode import Decode, check_config, without_graphs
 from fusedlib.plugins.vllm.hooks import HOOKS
-from fusedlib.plugins.vllm.worker import configure, fill_dummy_weights
+from fusedlib.plugins.vllm.worker import configure, fill_dummy_weights, hook_loaded, require_launches
 
 
 class Arms:
@@ -64,15 +64,13 @@ class Arms:
         runner, report, model = self.runner, Report(), self.runner.get_model()
         self._stock_kernels = dict(vars(model.model))  # the off arm's graphs launch them
         passes = configure(runner.vllm_config, switches, report)
-        report.extend(hook_model(model, HOOKS, switches))
-        switches.require([*passes, *(site.fusion for site in report.fused)], report)
+        hook_loaded(model, switches, passes, report)
         with set_current_vllm_config(runner.vllm_config), without_graphs(runner):
             torch.compiler.reset()
             reset_compile_wrapper(model)
             runner._dummy_run(runner.max_num_tokens, skip_eplb=True)
-        switches.require({fusion for (fusion, _), ran in calls.items() if ran}, report)
+        self.log = f"fusedlib is on for {require_launches(switches, report)}"
         self._capture("on", batches, piecewise=True)
-        self.log = str(report)
 
     def _capture(self, arm: str, batches: Collection[int], piecewise: bool = False) -> None:
         manager, needed = self.manager, {self.descriptor(batch) for batch in batches}

@@ -1,0 +1,192 @@
+"""`decode_layer` in real vLLM engines in this process, against vLLM's own decode steps."""
+
+from contextlib import contextmanager
+from functools import reduce
+from types import SimpleNamespace
+
+import pytest
+import torch
+from common import distance
+from tiny import FAMILIES, FP8, write_config
+from vllm import distributed
+from vllm.config import CUDAGraphMode, LoRAConfig, ModelConfig, VllmConfig
+from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+from vllm.model_executor.models import registry
+from vllm.v1.worker.worker_base import WorkerBase
+
+from fusedlib.errors import Unavailable
+from fusedlib.ops import calls
+from fusedlib.plugins.switches import Switches
+from fusedlib.plugins.vllm import adapter, worker
+from fusedlib.plugins.vllm.decode import check_config
+from fusedlib.study.installed import accuracy
+from fusedlib.study.installed.arms import Arms
+
+SETTINGS = {
+    "load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True, "block_size": 32,
+    "max_num_seqs": 4, "max_num_batched_tokens": 128, "max_model_len": 80,
+    "kv_cache_memory_bytes": 2**22, "kernel_config": {"enable_jit_warmup": False},
+    "compilation_config": {"custom_ops": ["none"]},
+}  # fmt: skip
+TOKENS = 3
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_starts(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("VLLM_MLA_DISABLE", "1")  # the CPU has no MLA kernel
+        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+        yield
+
+
+@contextmanager
+def started(folder, family, backend="reference", **fields):
+    _ROPE_DICT.clear()
+    try:
+        arms = Arms(str(write_config(folder, family, **fields)), SETTINGS)
+        if backend:
+            arms.switch_on(Switches(["decode_layer"], backend, strict=True), [])
+        yield arms
+    finally:
+        distributed.cleanup_dist_env_and_memory()
+
+
+def logits(arms, arm):
+    """Batches of 1 and 3, after prompts of up to three cache blocks."""
+    texts = accuracy.texts(arms, 4, TOKENS, pretrained=False)
+    return torch.cat(accuracy.decode_logits(arms, arm, texts, TOKENS))
+
+
+def typical_distance(arms):
+    """The median, since a near-tie can send a token to another expert."""
+    pairs = zip(logits(arms, "on"), logits(arms, "off"), strict=True)
+    return torch.tensor([distance(*pair) for pair in pairs]).median()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_decodes_as_vllm_does(tmp_path, family):
+    with started(tmp_path, family) as arms:
+        assert not arms.failure
+        left = [site.where for site in arms.decode.chain.report.left]
+        assert left == ["layers.0.self_attn", "layers.1.self_attn"] * (family == "deepseek_v2")
+        assert 0 < typical_distance(arms) < 0.03
+
+
+def test_the_triton_kernels_run_once_for_each_block_of_each_decode_step(tmp_path):
+    with started(tmp_path, "qwen3_moe", "triton", num_hidden_layers=1) as arms:
+        assert not arms.failure
+        before = calls.copy()
+        assert typical_distance(arms) < 0.03
+        per_step = {"linear": 3, "decode_attention": 1, "grouped_topk": 1, "experts": 1}
+        ran = calls - before
+        steps = ran["experts", "triton"]
+        assert steps >= 2 * TOKENS
+        assert {op: ran[op, "triton"] / steps for op in per_step} == per_step
+
+
+def compressed(strategy):
+    weights = FP8 | {"strategy": strategy}
+    inputs = FP8 if strategy == "tensor" else FP8 | {"strategy": "token", "dynamic": True}
+    groups = {"all": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
+    recipe = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    return recipe | {"ignore": ["lm_head"], "config_groups": groups}
+
+
+BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+@pytest.mark.parametrize(
+    ("scaling", "recipe"),
+    [("tensor", compressed("tensor")), ("channel", compressed("channel")), ("block", BLOCKS)],
+)
+def test_fp8_weights_are_shared_and_w8a8_raises_no_alarm(tmp_path, scaling, recipe):
+    with started(tmp_path, "qwen3", head_dim=128, quantization_config=recipe) as arms:
+        assert not arms.failure
+        mlp = arms.decode.chain.blocks[1]
+        assert mlp.ours.down.scaling == scaling
+        assert mlp.ours.down.values.data_ptr() == mlp.module.down_proj.weight.data_ptr()
+        assert typical_distance(arms) < 0.15
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2"])
+def test_a_sliding_window_keeps_vllms_attention_between_our_blocks(tmp_path, family):
+    window = {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 0}
+    with started(tmp_path, family, **window) as arms:
+        assert not arms.failure
+        assert {site.reason for site in arms.decode.chain.report.left} == {"it has a sliding window"}
+        assert 0 < typical_distance(arms) < 0.03
+
+
+def rolled(weight):
+    return weight._replace(values=weight.values.roll(weight.values.shape[-2] // 2, -2))
+
+
+FAULTS = [
+    (0, lambda ours: ours._replace(style="gptj")),
+    (2, lambda ours: ours._replace(scale=2 * ours.scale)),
+    (2, lambda ours: ours._replace(table=ours.table.roll(1, 0).flip(0))),
+    (1, lambda ours: ours._replace(gate_up=rolled(ours.gate_up))),
+    (1, lambda ours: ours._replace(multiplier=1.1)),
+    (3, lambda ours: ours._replace(shared=None)),
+    (3, lambda ours: ours._replace(routing=ours.routing | {"scale": 1.0})),
+    (3, lambda ours: ours._replace(routing=ours.routing | {"topk_groups": 2, "top_k": 3})),
+]
+
+
+def test_the_check_names_each_planted_fault_and_an_update_in_place_is_seen(tmp_path):
+    with started(tmp_path, "glm4_moe") as arms:
+        blocks = arms.decode.chain.blocks
+        for index, fault in FAULTS:
+            sound = blocks[index]
+            blocks[index] = sound._replace(ours=fault(sound.ours))
+            share, finding = arms.decode.check()
+            blocks[index] = sound
+            assert share > 1, (index, finding)
+            assert f"{sound.where} at batch" in finding
+
+        before = logits(arms, "on")
+        blocks[1].module.down_proj.weight.data.neg_()
+        arms.llm.reset_prefix_cache()
+        assert distance(logits(arms, "on"), before) > 0.3
+        assert typical_distance(arms) < 0.03
+
+
+def test_a_wrong_chain_stops_the_engine_as_it_starts(tmp_path, monkeypatch):
+    read = adapter.VllmAdapter.weight
+    monkeypatch.setattr(adapter.VllmAdapter, "weight", lambda *args: rolled(read(*args)))
+    monkeypatch.setattr(WorkerBase, "__init__", WorkerBase.__init__)
+    worker.install(Switches(["decode_layer"], "reference", strict=True))
+    with (
+        pytest.raises(Unavailable, match=r"differs from vLLM's own.*first in layers\.0\.self_attn"),
+        started(tmp_path, "qwen3", backend=None),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "reason"),
+    [
+        ("lora_config", LoRAConfig(), "LoRA"),
+        ("speculative_config", SimpleNamespace(), "speculative decoding"),
+        ("kv_transfer_config", SimpleNamespace(), "KV connector"),
+        ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
+        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
+        ("offload_config.uva.cpu_offload_gb", 1, "offloaded weights"),
+        ("compilation_config.cudagraph_mode", CUDAGraphMode.PIECEWISE, "PIECEWISE captures no"),
+        ("model_config.hf_config.model_type", "gemma3", "and not gemma3"),
+    ],
+)
+def test_what_the_chain_cannot_serve_is_refused_from_the_config(
+    tmp_path, monkeypatch, path, value, reason
+):
+    config = VllmConfig(ModelConfig(str(write_config(tmp_path, "qwen3")), skip_tokenizer_init=True))
+    check_config(config)
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_BATCH_INVARIANT", "1")
+        with pytest.raises(Unavailable, match="batch invariance"):
+            check_config(config)
+    *owners, name = path.split(".")
+    setattr(reduce(getattr, owners, config), name, value)
+    with pytest.raises(Unavailable, match=f"cannot hook decode_layer: .*{reason}"):
+        check_config(config)
