@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -29,10 +29,7 @@ _SKEW = 0.5
 """The log-normal spread of the factors on a router's rows. A longer row wins more often."""
 
 
-def time_load(
-    arms: Arms, load: Load, options: EngineOptions, size: Callable[[int, int, float | None], int]
-) -> ServedStep:
-    """size(batch, context, distinct experts) gives the bytes that a step reads."""
+def time_load(arms: Arms, load: Load, options: EngineOptions) -> ServedStep:
     us: dict[str, list[float]] = {arm: [] for arm in ARMS}
     with ExitStack() as stack:
         with gpu_turn(timed=False):
@@ -49,10 +46,29 @@ def time_load(
             replay_us = _replays(arms, load.batch, options.rounds)
     context, padded = round(fmean(load.contexts)), arms.descriptor(load.batch).num_tokens
     return ServedStep(
-        load.batch, context, us, replay_us, size(load.batch, context, experts), experts,
+        load.batch, context, us, replay_us, _step_bytes(arms, load, experts), experts,
         load[1:3] if load.longest > load.shortest else None, load.skewed,
         arms.decode.chain.launches.get(padded) if arms.decode else None,
     )  # fmt: skip
+
+
+def cached_numbers(config: Any) -> int:
+    """What one token adds to the KV cache, over all layers."""
+    if latent := getattr(config, "kv_lora_rank", None):
+        return config.num_hidden_layers * (latent + config.qk_rope_head_dim)
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.num_hidden_layers * 2 * config.num_key_value_heads * width
+
+
+def _step_bytes(arms: Arms, load: Load, experts: float | None) -> int:
+    """From the tensors that vLLM holds. Of the embedding, a step reads only a row a sequence."""
+    model, config = arms.runner.get_model(), arms.runner.model_config
+    weights = model.lm_head.weight.nbytes + sum(
+        p.nbytes * (experts / len(p) if experts and ".routed_experts.w" in name and p.dim() else 1)
+        for name, p in model.model.layers.named_parameters()
+    )
+    itemsize = 1 if "fp8" in arms.runner.cache_config.cache_dtype else config.dtype.itemsize
+    return round(weights + sum(load.contexts) * cached_numbers(config.hf_config) * itemsize)
 
 
 def time_first_token(arms: Arms, options: EngineOptions) -> dict[str, list[float]]:

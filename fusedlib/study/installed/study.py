@@ -13,11 +13,10 @@ from tqdm.auto import tqdm
 from fusedlib.engine.checkpoint import load_config
 from fusedlib.engine.shapes import cut
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.fingerprint import built_in_hashes
 from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE, Logits, Scores, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served
-from fusedlib.models import Model, step_bytes
 from fusedlib.ops import calls
 from fusedlib.paths import DATA
 from fusedlib.plugins.rules import DENSE_LIMIT, check_model
@@ -61,7 +60,6 @@ class VllmStudy:
             raise InputError(f"gsm8k needs pretrained weights, and {options.model} has none")
         if run.fusion == DECODE_LAYER:
             check_model(self.config, float16=False)
-        self.shapes = Model(self.path)
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
         self.logit_tokens = options.logit_tokens or (320 if self.pretrained else 32)
         self.off_answers: list[Any] = []
@@ -98,11 +96,11 @@ class VllmStudy:
         settings: dict[str, Any] = {
             "max_model_len": min(longest, self.config.max_position_embeddings),
             "max_num_seqs": max(load.batch for load in loads),
-            "kv_cache_memory_bytes": step_bytes(self.shapes, 1, tokens + 4 * _BLOCK)["attention"],
+            "kv_cache_memory_bytes": 2 * speed.cached_numbers(self.config) * (tokens + 4 * _BLOCK),
         }
         if not self.pretrained:
             settings |= {"load_format": "dummy", "skip_tokenizer_init": True}
-        routed = step_bytes(self.shapes, 1, 1)["experts"]
+        routed = getattr(self.config, "num_experts_per_tok", None)
         if routed and needs_triton_experts(self.config, "auto"):
             settings["moe_backend"] = "triton"
         settings |= self.options.engine_args
@@ -124,7 +122,7 @@ class VllmStudy:
             self.notes + arms.log.splitlines(), failure=arms.failure,
         )  # fmt: skip
         self.run.served.append(Served(f"vllm {vllm.__version__}", subject, memory=arms.memory))
-        self.run.kernel_hashes.update({op: h for op, _ in ran if (h := built_in_hash(op))})
+        self.run.kernel_hashes.update(built_in_hashes(["vllm", *launches, *(op for op, _ in ran)]))
 
     @property
     def served(self) -> Served:
@@ -139,12 +137,7 @@ class VllmStudy:
         return replace(self.served.subject, model=f"{self.name} in {self.served.engine}")
 
     def step(self, load: Load) -> None:
-        itemsize = 1 if "fp8" in self.arms.runner.cache_config.cache_dtype else 2
-
-        def size(batch: int, context: int, experts: float | None) -> int:
-            return round(sum(step_bytes(self.shapes, batch, context, experts, itemsize).values()))
-
-        self.served.steps.append(step := speed.time_load(self.arms, load, self.options, size))
+        self.served.steps.append(step := speed.time_load(self.arms, load, self.options))
         off, on = (median(step.us[arm]) for arm in ("off", "on"))
         tqdm.write(f"{self.name} {load}: {off:.0f} us off, {on:.0f} us on", sys.stderr)
 
