@@ -32,7 +32,9 @@ class Report(list[Site]):
     def launched(self, calls: Counter[tuple[str, str]], why_not: str) -> "Report":
         """A hook may never be called, so the sites of a fusion that never ran count as left."""
         ran = {fusion for fusion, _ in +calls}
-        return Report(s if s.reason or s.fusion in ran else s._replace(reason=why_not) for s in self)
+        return Report(
+            s if s.reason or s.fusion in ran else s._replace(reason=why_not) for s in self
+        )
 
     def __repr__(self) -> str:
         places = defaultdict(list)

@@ -114,7 +114,9 @@ def test_a_sliding_window_keeps_vllms_attention_between_our_blocks(tmp_path, fam
     window = {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 0}
     with started(tmp_path, family, **window) as arms:
         assert not arms.failure
-        assert {site.reason for site in arms.decode.chain.report.left} == {"it has a sliding window"}
+        assert {site.reason for site in arms.decode.chain.report.left} == {
+            "it has a sliding window"
+        }
         assert 0 < typical_distance(arms) < 0.03
 
 

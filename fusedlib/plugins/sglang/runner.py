@@ -11,7 +11,6 @@ from fusedlib.errors import Unavailable
 from fusedlib.ops import calls
 from fusedlib.plugins.layers import hook_model
 from fusedlib.plugins.sglang import attention, quant, routing
-from fusedlib.plugins.sites import Report
 from fusedlib.plugins.switches import Switches
 
 logger = logging.getLogger("sglang.fusedlib")

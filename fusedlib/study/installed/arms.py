@@ -15,13 +15,15 @@ from vllm.sampling_params import RequestOutputKind
 
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.model_records import DECODE_LAYER
-from fusedlib.ops import calls
-from fusedlib.plugins.layers import hook_model
 from fusedlib.plugins.sites import Report
 from fusedlib.plugins.switches import Switches
 from fusedlib.plugins.vllm.decode import Decode, check_config, without_graphs
-from fusedlib.plugins.vllm.hooks import HOOKS
-from fusedlib.plugins.vllm.worker import configure, fill_dummy_weights, hook_loaded, require_launches
+from fusedlib.plugins.vllm.worker import (
+    configure,
+    fill_dummy_weights,
+    hook_loaded,
+    require_launches,
+)
 
 
 class Arms:

@@ -91,10 +91,9 @@ class VllmStudy:
     def start(self) -> None:
         """Stock defaults, but for a cache and limits just large enough to share the GPU."""
         loads = self._loads()
-        longest = max(load.longest for load in loads)
-        tokens = max(longest, *(sum(load.contexts) + _BLOCK * load.batch for load in loads))
+        tokens = max(sum(load.contexts) + _BLOCK * load.batch for load in loads)
         settings: dict[str, Any] = {
-            "max_model_len": min(longest, self.config.max_position_embeddings),
+            "max_model_len": min(tokens, self.config.max_position_embeddings),
             "max_num_seqs": max(load.batch for load in loads),
             "kv_cache_memory_bytes": 2 * speed.cached_numbers(self.config) * (tokens + 4 * _BLOCK),
         }
@@ -143,12 +142,12 @@ class VllmStudy:
 
     def baseline(self) -> None:
         """What the floor and the off arm rest on."""
-        self._record(tuned_moe=speed.tuned_moe(self.arms))
         if torch.cuda.is_available():
             with gpu_turn(timed=False):
                 copy_bandwidth(1)  # compiles
             with gpu_turn(timed=True):
                 self._record(copy_bytes_per_us=copy_bandwidth(5))
+        self._record(tuned_moe=speed.tuned_moe(self.arms))
 
     def first_token(self) -> None:
         ms = speed.time_first_token(self.arms, self.options)
