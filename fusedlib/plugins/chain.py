@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fusedlib import layers
 from fusedlib.evidence.model_records import DECODE_LAYER
-from fusedlib.kernels import watch
+from fusedlib.kernels.capture import capturing, chain_of
 from fusedlib.ops.rms_norm_quant import rms_norm
 from fusedlib.plugins.layers import check_plain_norms
 from fusedlib.plugins.rules import batch_limit, refusal
@@ -113,20 +113,16 @@ class Chain:
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """The final hidden states for the embedded tokens x, one for each sequence."""
-        captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        early: list[bool] = []
 
-        def counted(step: Callable[[], Tensor]) -> Tensor:
-            out, launches = watch(step) if captured else (step(), [])
-            early.extend(launch.constants[-1].early for launch in launches)
-            return out
+        def step(x: Tensor) -> Tensor:
+            for block in self.blocks:
+                x = self.run(block, x, positions)
+            return self.normalize(x, self.norm)
 
-        for block in self.blocks:
-            x = counted(partial(self.run, block, x, positions))
-        x = counted(partial(self.normalize, x, self.norm))
-        if captured:
-            self.launches[len(x)] = sum(early), len(early)
-        return x
+        out, count = chain_of(partial(step, x))
+        if capturing(x):
+            self.launches[len(x)] = count.early, count.total
+        return out
 
     def run(self, block: Block, x: Tensor, positions: Tensor) -> Tensor:
         adapter, ours = self.adapter, block.ours

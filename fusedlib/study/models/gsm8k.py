@@ -79,7 +79,12 @@ def _task() -> Any:
 
     class Local(ConfigurableTask):
         def download(self, *_: object, **__: object) -> None:
-            splits = {s: datasets.Dataset.from_list(read_problems(s)) for s in ("train", "test")}
+            # With no fingerprint, datasets pickles the table, which fails beside vLLM's packages.
+            table = datasets.table.InMemoryTable.from_pylist
+            splits = {
+                split: datasets.Dataset(table(read_problems(split)), fingerprint=split)
+                for split in ("train", "test")
+            }
             self.dataset = datasets.DatasetDict(splits)
 
     config = yaml.safe_load((resources.files("lm_eval") / "tasks/gsm8k/gsm8k.yaml").read_text())
