@@ -42,6 +42,7 @@ class Arms:
         self.failure = ""
         """What the start-up check found, if it failed."""
         self._requests = count()
+        self._stock_kernels: dict[str, Any] = {}
 
     def switch_on(self, switches: Switches, batches: Collection[int]) -> None:
         """Capture the on arm's graphs for these batches, and the off arm's once more."""
@@ -92,6 +93,8 @@ class Arms:
         self.use(arm)
 
     def use(self, arm: str) -> None:
+        if arm != "on" and self._stock_kernels and not self.graphs["off"]:
+            raise Unavailable("a single fusion's off arm exists only in CUDA graphs; vLLM has none")
         self.manager.graphs = self.graphs[arm]
         if self.decode:
             self.decode.enabled = arm == "on"

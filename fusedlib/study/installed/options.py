@@ -27,7 +27,7 @@ class Load(NamedTuple):
     @property
     def contexts(self) -> list[int]:
         spread, gaps = self.longest - self.shortest, max(self.batch - 1, 1)
-        return [self.shortest + spread * index // gaps for index in range(self.batch)]
+        return [self.longest - spread * index // gaps for index in range(self.batch)]
 
     def __str__(self) -> str:
         longest = f"-{self.longest}" * (self.longest > self.shortest)
