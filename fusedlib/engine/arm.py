@@ -1,38 +1,45 @@
 """A model with some fusions switched on: its logits, its generations and its serving times."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedlib.arguments import check_choice
 from fusedlib.engine.cache import ATTENTIONS, Batch, has_flash
+from fusedlib.engine.loaded import LoadedModel, check_positive
+from fusedlib.engine.ops import GLUE, Ops, check_names, counting
 from fusedlib.engine.runner import Runner
 from fusedlib.engine.scheduler import Reply, Scheduler
-from fusedlib.engine.switches import Ops, Switches, check_names
+from fusedlib.engine.switches import Switches
 from fusedlib.errors import InputError
-from fusedlib.evidence.model_records import Subject
+from fusedlib.evidence.model_records import DECODE_LAYER, Subject
 from fusedlib.evidence.workload import Request
 from fusedlib.peers import vllm
 from fusedlib.reference.formats import round_up
 
-if TYPE_CHECKING:
-    from fusedlib.engine.engine import Engine
 
+class Engine(LoadedModel):
+    """A loaded or seeded model. `arm` runs it with chosen fusions on."""
 
-def check_positive(**values: Any) -> None:
-    for name, value in values.items():
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise InputError(f"{name} must be a positive integer, not {value!r}")
+    def arm(
+        self, ops: Ops | None = None, *, best_peers: bool = False, attention: str = "triton"
+    ) -> "Arm":
+        """The model with each fusion in `ops` done by its callable; with none, the off arm.
+
+        `best_peers` makes the rest the fastest mix of Inductor's kernels and vLLM's. On a GPU,
+        a decode step's `attention` is "triton", which is `decode_attention`, or PyTorch's "flash".
+        """
+        return Arm(self, ops or {}, best_peers, attention)
 
 
 class Arm:
     """Made by `Engine.arm`. Arms share one cache, so only one may run at a time."""
 
-    def __init__(self, engine: "Engine", ops: Ops, best_peers: bool, attention: str) -> None:
+    def __init__(self, engine: Engine, ops: Ops, best_peers: bool, attention: str) -> None:
         check_names(ops)
         check_choice("attention", attention, ATTENTIONS)
         rotating = ops.keys() & {"rope", "qk_norm_rope"}
@@ -41,8 +48,12 @@ class Arm:
             raise InputError(f"{min(rotating)} matched no layer: {other} does every rotation")
         if {"rope", "qk_norm_rope"} <= ops.keys() and "qk_norm_rope" in engine.fusions:
             raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
-        self.engine, self.switches = engine, Switches(ops, (), best_peers, attention)
-        self._notes = [note for fusion in ops for note in self._left_unfused(fusion)]
+        self.engine, self.attention = engine, attention
+        self.launches: Counter[str] = Counter()
+        self.switches = Switches(counting(ops, self.launches), best_peers)
+        self._optional = GLUE if DECODE_LAYER in ops else ()
+        asked = [fusion for fusion in ops if fusion not in self._optional]
+        self._notes = [note for fusion in asked for note in self._left_unfused(fusion)]
         if best_peers:
             used = engine.quant == "fp8_per_token" and vllm.available()
             large = "vLLM's SiLU-mul + quant for large batches" if used else "no vLLM"
@@ -52,13 +63,15 @@ class Arm:
             name = "fusedlib's Triton kernel" if ours else "PyTorch's FlashAttention"
             self._notes.append(f"Decode attention: {name}.")
         self.runner = Runner(
-            engine.decoder, self.switches, engine.slots, engine.row_multiple, engine.graphed
-        )
+            engine.decoder, self.switches, attention, self.launches, engine.row_multiple,
+            engine.graphed,
+        )  # fmt: skip
 
     def subject(self) -> Subject:
         """The model, and the kernel launches of this arm so far."""
-        engine, fusions = self.engine, list(self.switches.ops)
-        calls = {fusion: self.switches.launches[fusion] for fusion in fusions}
+        engine, launches = self.engine, self.launches
+        fusions = [f for f in self.switches.ops if launches[f] or f not in self._optional]
+        calls = {fusion: launches[fusion] for fusion in fusions}
         return Subject(engine.name, engine.pretrained, fusions, calls, engine.notes + self._notes)
 
     def warm_up(self) -> None:
@@ -69,13 +82,15 @@ class Arm:
         """Float32 logits [len - start, vocabulary] after each token from `start` on.
 
         Earlier tokens take the unfused path, which spares an interpreted kernel a long prompt.
+        With "decode_layer" on, the others go one by one through the decode step.
         """
         self._check_prompt(token_ids, "token_ids")
         if not 0 <= start < len(token_ids):
             raise InputError(f"start must lie within the {len(token_ids)} tokens, not at {start}")
         decoder = self.engine.decoder
-        self._feed(token_ids[:start], 0, Switches({}))
-        hidden = torch.cat(self._feed(token_ids[start:], start, self.switches))
+        self._feed(token_ids[:start], 0, Switches({}), decode=False)
+        decode = DECODE_LAYER in self.switches.ops
+        hidden = torch.cat(self._feed(token_ids[start:], start, self.switches, decode))
         return decoder.scores(hidden).float() / decoder.logit_divisor
 
     def generate(
@@ -126,15 +141,19 @@ class Arm:
         if min(tokens) < 0 or max(tokens) >= vocabulary:
             raise InputError(f"{name}: a token id lies outside the vocabulary of {vocabulary}")
 
-    def _feed(self, tokens: Sequence[int], start: int, switches: Switches) -> list[Tensor]:
-        """Run tokens through slot 0 with no graph, and return each chunk's hidden states."""
+    def _feed(
+        self, tokens: Sequence[int], start: int, switches: Switches, decode: bool
+    ) -> list[Tensor]:
+        """Run tokens through slot 0 with no graph, and return each step's hidden states."""
         engine, states = self.engine, []
-        for first in range(0, len(tokens), engine.chunk):
-            chunk = torch.as_tensor(tokens[first : first + engine.chunk], device=engine.device)
-            size = round_up(len(chunk), engine.row_multiple)
-            positions = torch.arange(size, device=engine.device) + start + first
-            batch = Batch(positions, positions * 0, engine.decoder.slot_rows, decode=False)
-            padded = torch.nn.functional.pad(chunk, (0, size - len(chunk)))
+        step = 1 if decode else engine.chunk
+        for first in range(0, len(tokens), step):
+            chunk = torch.as_tensor(tokens[first : first + step], device=engine.device)
+            rows = torch.arange(round_up(len(chunk), engine.row_multiple), device=engine.device)
+            idle = (rows > 0) & decode  # these rows pad a decode step, from the spare slot
+            positions, slots = (rows + start + first) * ~idle, engine.slots * idle
+            batch = Batch(positions, slots, engine.decoder.pages, decode, self.attention)
+            padded = torch.nn.functional.pad(chunk, (0, len(rows) - len(chunk)))
             states.append(engine.decoder.hidden(padded, batch, switches)[: len(chunk)])
         return states
 

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlib import layers
 from fusedlib.engine import unfused
 from fusedlib.engine.cache import Batch, Cache
 from fusedlib.engine.switches import Switches
-from fusedlib.engine.weights import Norm, Weights
+from fusedlib.engine.weights import Weights
+from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.reference.formats import Quantized
+from fusedlib.reference.weights import Norm
 
 
 class Attention:
@@ -36,14 +39,25 @@ class Attention:
         rows = [q.weight.expand(self.heads, -1), k.weight.expand(self.kv_heads, -1)]
         return Norm(torch.cat(rows), q.eps)
 
+    def block(self, norm: Norm, multiplier: float) -> layers.Attention:
+        """The same weights, as `attention_block` takes them."""
+        both = self.norm_before
+        q_norm, k_norm = (both and Norm(both.weight[head], both.eps) for head in (0, -1))
+        return layers.Attention(
+            norm, self.input.weight, self.output.weight, self.heads, self.kv_heads, self.scale,
+            self.table, "neox", q_norm, k_norm, multiplier,
+        )  # fmt: skip
+
     def obstacle(self, fusion: str) -> str | None:
         """Why the fusion does not suit this block; None if it does."""
         if fusion == "mla_norm_quant":
             return "the attention is not MLA"
         if fusion == "qk_norm_rope" and not self.norm_before:
             return "q and k are normalised " + ("after RoPE" if self.norms_after else "nowhere")
-        if fusion == "rope_cache" and self.norms_after:
+        if fusion in ("rope_cache", DECODE_LAYER) and self.norms_after:
             return "k is normalised between RoPE and the cache"
+        if fusion == DECODE_LAYER and not self.cache.suits_triton:
+            return f"decode_attention takes no heads of {self.head_dim} channels"
         return None
 
     def __call__(self, x: Tensor | Quantized, batch: Batch, switches: Switches) -> Tensor:
@@ -55,7 +69,7 @@ class Attention:
             batch.write(self.cache, qkv[:, -self.kv_heads :], k)
         else:
             q = switches.rotate_and_cache(batch, qkv, self.table, self.norm_before, self.cache)
-        out = batch.attend(self.cache, q, self.scale, switches.attention)
+        out = batch.attend(self.cache, q, self.scale)
         return switches.linear(self.output, out)
 
 
@@ -82,6 +96,8 @@ class LatentAttention:
         """Why the fusion does not suit this block; None if it does."""
         if fusion == "qk_norm_rope":
             return "MLA normalises its latents, not its heads"
+        if fusion == DECODE_LAYER:
+            return "attention is MLA, so only the MLP or the experts run as a block"
         if fusion == "rope_cache":
             return "the engine caches MLA's expanded keys and values, not its latent"
         if fusion == "mla_norm_quant" and not self.q_up:
@@ -105,5 +121,5 @@ class LatentAttention:
         kv = self.kv_up(latent).unflatten(1, (self.heads, -1))
         v = kv[..., self.unrotated :]
         batch.write(self.cache, v, kv[..., : self.unrotated], k_tail)
-        out = batch.attend(self.cache, q, self.scale, switches.attention)
+        out = batch.attend(self.cache, q, self.scale)
         return switches.linear(self.output, out[..., -v.shape[-1] :])

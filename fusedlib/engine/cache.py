@@ -1,5 +1,6 @@
-"""The slot KV cache, and attention over it."""
+"""The paged KV cache, and attention over it."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.engine import unfused
+from fusedlib.layers import PagedCache
+from fusedlib.ops.decode_attention import HEAD_DIMS, decode_attention
 
 ATTENTIONS = ("triton", "flash")
 
@@ -19,6 +22,19 @@ def entry_shape(attention: Any) -> tuple[int, int]:
     return attention.k_proj.out_features // attention.head_dim, 2 * attention.head_dim
 
 
+class Pages:
+    """Which pages of the cache each slot owns. They are adjacent, as prefill's attention needs.
+
+    The rows that pad a batch belong to a spare slot after the last, which has one page.
+    """
+
+    def __init__(self, slots: int, slot_rows: int, device: torch.device) -> None:
+        self.slots, self.slot_rows, self.size = slots, slot_rows, math.gcd(slot_rows, 16)
+        self.rows, each = slots * slot_rows + self.size, slot_rows // self.size
+        numbers = torch.arange((slots + 1) * each, dtype=torch.int32, device=device)
+        self.table = numbers.clamp(max=slots * each).view(-1, each)
+
+
 class Cache(NamedTuple):
     """A layer's keys and values, [rows, heads, width]. Each head's rows are adjacent in memory."""
 
@@ -28,7 +44,7 @@ class Cache(NamedTuple):
     @property
     def suits_triton(self) -> bool:
         """MLA's keys and values share their rows, and go to FlashAttention."""
-        return self.keys.stride(0) == self.keys.shape[2] in (16, 32, 64, 128)
+        return self.keys.stride(0) == self.keys.shape[2] in HEAD_DIMS
 
 
 def empty_cache(attention: Any, rows: int, dtype: torch.dtype, device: torch.device) -> Cache:
@@ -65,18 +81,29 @@ class Spans(NamedTuple):
 class Batch:
     """The tokens of one step: the next of each of many sequences, or a chunk of one.
 
-    A sequence owns `slot_rows` adjacent rows of each layer's cache.
+    All that a block reads is made here, before the step's first kernel, as the blocks require.
     """
 
-    def __init__(self, positions: Tensor, slots: Tensor, slot_rows: int, decode: bool) -> None:
+    def __init__(
+        self, positions: Tensor, slots: Tensor, pages: Pages, decode: bool, attention: str
+    ) -> None:
+        """`attention` is one of ATTENTIONS, and chooses for decoding."""
         # A copy is aligned whatever it was sliced from, so kernels are compiled for one alignment.
-        self.positions, self.slot_rows = positions.clone(), slot_rows
-        starts = slots * slot_rows
+        self.positions, self.slot_rows, self.decode = positions.clone(), pages.slot_rows, decode
+        starts = slots * pages.slot_rows
         self.rows = starts + positions
         last = slice(None) if decode else slice(-1, None)
         self.key_starts, self.lengths = starts[last].int(), positions[last].int() + 1
         self.queries = 1 if decode else len(positions)
+        self.in_triton = attention == "triton" and self.queries == 1
+        self.padding = slots == pages.slots if decode else None
+        if self.in_triton:
+            self._page_size, self._block_table = pages.size, pages.table[slots]
         self._made: dict[tuple[int, ...], Spans] = {}
+
+    def paged(self, cache: Cache) -> PagedCache:
+        keys, values = (x.unflatten(0, (-1, self._page_size)) for x in cache)
+        return PagedCache(keys, values, self._block_table, self.lengths)
 
     def write(self, cache: Cache, value: Tensor, *key: Tensor) -> None:
         """Cache each token's value, and the parts of its key side by side."""
@@ -85,22 +112,14 @@ class Batch:
             place[self.rows] = part
         cache.values[..., -value.shape[-1] :][self.rows] = value
 
-    def attend(self, cache: Cache, q: Tensor, scale: float, kind: str) -> Tensor:
-        """q is [tokens, heads, width]. `kind` is one of ATTENTIONS, and chooses for decoding."""
+    def attend(self, cache: Cache, q: Tensor, scale: float) -> Tensor:
+        """q is [tokens, heads, width]."""
         if not has_flash(q.device, q.dtype):
-            attention = self._one_by_one
-        elif self.queries == 1 and kind == "triton" and cache.suits_triton:
-            attention = self._in_triton
-        elif self.queries == 1 and q.shape[1] > cache.keys.shape[1]:
-            attention = self._by_key_head
-        else:
-            attention = self._by_sequence
-        return attention(q, *cache, scale)
-
-    def _in_triton(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        from fusedlib.kernels.decode_attention import decode_attention
-
-        return decode_attention(q, keys, values, self.key_starts, self.lengths, scale)
+            return self._one_by_one(q, *cache, scale)
+        if self.in_triton and cache.suits_triton:
+            return decode_attention(q, *self.paged(cache)[:4], scale=scale, backend="triton")
+        grouped = self.queries == 1 and q.shape[1] > cache.keys.shape[1]
+        return (self._by_key_head if grouped else self._by_sequence)(q, *cache, scale)
 
     def _by_sequence(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         spans = self._spans(1, 0, self.queries, 0)

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from fusedlib.engine.linear import BLOCK, Fp8Weight
 from fusedlib.engine.shapes import model_names
 from fusedlib.errors import FusedlibError, InputError, Unavailable
+from fusedlib.reference.formats import BLOCK
+from fusedlib.reference.weights import Weight
 
 
 @contextmanager
@@ -55,13 +56,11 @@ def stored_quant(config: Any) -> str | None:
     return "fp8_per_group" if any(blocks) else "fp8_per_token"
 
 
-def load_model(
-    name: str, config: Any, dtype: torch.dtype
-) -> tuple[Any, dict[nn.Module, Fp8Weight]]:
+def load_model(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, dict[nn.Module, Weight]]:
     """The unquantised transformers model, and the FP8 codes that its linear layers came from."""
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
-    codes: dict[str, Fp8Weight] = {}
+    codes: dict[str, Weight] = {}
     with loading(name):
         if quant := stored_quant(config):
             state, codes = _read_fp8(name, quant == "fp8_per_group", dtype)
@@ -76,7 +75,7 @@ def load_model(
 
 def _read_fp8(
     name: str, blockwise: bool, dtype: torch.dtype
-) -> tuple[dict[str, torch.Tensor], dict[str, Fp8Weight]]:
+) -> tuple[dict[str, torch.Tensor], dict[str, Weight]]:
     """transformers' own FP8 loaders need further packages, and drop the codes on a CPU."""
     local = Path(name).is_dir()
     folder = Path(name if local else snapshot_download(name, allow_patterns="*.safetensors"))
@@ -90,6 +89,6 @@ def _read_fp8(
             raise InputError(f"model: {name} has no scale for the FP8 weight {key}")
         if not blockwise:
             scales = scales.reshape(-1, 1).expand(len(state[key]), 1)
-        weight = codes[key.removesuffix(".weight")] = Fp8Weight(state[key], scales.float())
-        state[key] = weight.dequantize(blockwise).to(dtype)
+        weight = Weight(state[key], scales.float(), "block" if blockwise else "channel")
+        codes[key.removesuffix(".weight")], state[key] = weight, weight.dequantize(dtype)
     return {key: value for key, value in state.items() if not key.endswith("_scale")}, codes

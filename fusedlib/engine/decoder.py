@@ -1,4 +1,4 @@
-"""The layer loop. It carries (hidden, residual), so that each add meets the norm after it."""
+"""The layer loop: through the blocks of `fusedlib.layers`, or site by site."""
 
 from typing import Any
 
@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusedlib import layers
 from fusedlib.engine import unfused
 from fusedlib.engine.attention import Attention, LatentAttention
-from fusedlib.engine.cache import Batch, empty_cache
+from fusedlib.engine.cache import Batch, Pages, empty_cache
 from fusedlib.engine.feed_forward import Experts, Mlp
 from fusedlib.engine.switches import Switches
-from fusedlib.engine.weights import Norm, Weights
+from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
+from fusedlib.evidence.model_records import DECODE_LAYER
+from fusedlib.ops.experts import MAX_TOKENS
 from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.rope_table import rope_table_for
+from fusedlib.reference.weights import Norm, Weight
 
 FAMILIES = (
     "llama",
@@ -58,6 +62,19 @@ class Layer:
         self.mlp = Mlp(block, weights) if block and block.up_proj.out_features else None
         self.mlp_format = self.mlp.input.format if self.mlp else None
 
+        self.attention_block: layers.Attention | None = None
+        if isinstance(self.attention, Attention) and not self.attention.obstacle(DECODE_LAYER):
+            self.attention_block = self.attention.block(self.first_norm, self.multiplier)
+        dense: Any = self.mlp and (self.mlp.input.weight, self.mlp.output.weight)
+        self.second_block: layers.Mlp | layers.Moe
+        if routed := self.experts:
+            self.second_block = layers.Moe(
+                self.second_norm, Weight(routed.gate), routed.routing, Weight(routed.gate_up),
+                Weight(routed.down), dense, self.multiplier,
+            )  # fmt: skip
+        else:
+            self.second_block = layers.Mlp(self.second_norm, dense[0], dense[1], self.multiplier)
+
     def obstacles(self, fusion: str) -> list[str | None]:
         """For each site of the fusion in this layer, why it stays unfused; None if it is fused."""
         if fusion == "grouped_topk":
@@ -68,14 +85,25 @@ class Layer:
             return [None if format else why.format(which) for which, format in readers.items()]
         if fusion in ("silu_mul_quant", "fp8_linear"):
             return [None if self.attention.output.format else "its linear layers are not FP8"]
-        return [self.attention.obstacle(fusion)]
+        return [self.attention.obstacle(fusion), *[None] * (fusion == DECODE_LAYER)]
+
+    def decode(self, x: Tensor, batch: Batch, switches: Switches) -> Tensor:
+        """The residual stream through this layer's blocks."""
+        run = switches.ops[DECODE_LAYER]
+        if self.attention_block and batch.in_triton:
+            cache = batch.paged(self.attention.cache)
+            x = run(layers.attention_block, x, self.attention_block, cache, batch.positions)
+        else:
+            x = torch.add(*self._attend(torch.zeros_like(x), x, batch, switches))
+        if self.experts:
+            return run(layers.moe_block, x, self.second_block, padding=batch.padding)
+        return run(layers.mlp_block, x, self.second_block)
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, switches: Switches
     ) -> tuple[Tensor, Tensor]:
-        format = self.attention.input.format
-        h, _, residual = _add_norm(x, residual, self.first_norm, format, False, switches)
-        x = self._scaled(self.attention(h, batch, switches))
+        """Site by site. The sum x + residual is left to the next norm, which can fuse it."""
+        x, residual = self._attend(x, residual, batch, switches)
         routed = self.experts is not None
         h, normed, residual = _add_norm(
             x, residual, self.second_norm, self.mlp_format, routed, switches
@@ -83,6 +111,13 @@ class Layer:
         dense = [self.mlp(h, switches)] if self.mlp else []
         x = self.experts(normed, switches, *dense) if self.experts else dense[0]
         return self._scaled(x), residual
+
+    def _attend(
+        self, x: Tensor, residual: Tensor, batch: Batch, switches: Switches
+    ) -> tuple[Tensor, Tensor]:
+        format = self.attention.input.format
+        h, _, residual = _add_norm(x, residual, self.first_norm, format, False, switches)
+        return self._scaled(self.attention(h, batch, switches)), residual
 
     def _scaled(self, x: Tensor) -> Tensor:
         return x if self.multiplier == 1 else x * self.multiplier
@@ -104,10 +139,9 @@ class Decoder:
 
     def __init__(self, model: Any, weights: Weights, slots: int, slot_rows: int) -> None:
         config, body, device = model.config, model.model, weights.generator.device
-        self.slot_rows = slot_rows
+        self.pages = Pages(slots, slot_rows, device)
         table = rope_table_for(config, slot_rows, device)
-        # The rows that pad a batch up to its bucket write one row past the last slot.
-        rows = slots * slot_rows + 1
+        rows = self.pages.rows
         self.layers = [Layer(layer, config, weights, table, rows) for layer in body.layers]
         self.embedding = weights.tensor(body.embed_tokens.weight, std=1.0)
         tied = config.tie_word_embeddings
@@ -119,6 +153,10 @@ class Decoder:
     def hidden(self, tokens: Tensor, batch: Batch, switches: Switches) -> Tensor:
         """The last layer's output [tokens, width], before the final norm."""
         x = self.embedding[tokens] * self.embedding_multiplier
+        if batch.decode and DECODE_LAYER in switches.ops and len(x) <= MAX_TOKENS:
+            for layer in self.layers:
+                x = layer.decode(x, batch, switches)
+            return x
         residual = torch.zeros_like(x)
         for layer in self.layers:
             x, residual = layer(x, residual, batch, switches)

@@ -9,6 +9,7 @@ from torch.nn import functional
 from fusedlib.engine import unfused
 from fusedlib.engine.switches import Switches
 from fusedlib.engine.weights import Weights
+from fusedlib.ops.experts.peers import grouped
 from fusedlib.reference.formats import Quantized
 
 
@@ -33,21 +34,14 @@ class Experts:
         gate = getattr(router, "wg", router).weight
         self.gate = weights.tensor(gate, None if narrow else torch.float32)
         self.routing = routing_options(router, weights)
-        self.gate_up = weights.tensor(module.experts.gate_up_proj).transpose(1, 2)
-        self.down = weights.tensor(module.experts.down_proj).transpose(1, 2)
-        self.ids = torch.arange(len(gate), dtype=torch.int32, device=self.gate.device)
+        self.gate_up = weights.tensor(module.experts.gate_up_proj)
+        self.down = weights.tensor(module.experts.down_proj)
 
     def __call__(self, x: Tensor, switches: Switches, *shared: Tensor) -> Tensor:
         logits = functional.linear(x.to(self.gate.dtype), self.gate)
         weights, ids = switches.route(logits, self.routing)
-        by_expert, order = ids.flatten().sort(stable=True)
-        ends = torch.searchsorted(by_expert, self.ids, right=True, out_int32=True)
-        inner = functional.grouped_mm(x[order // ids.shape[1]], self.gate_up, offs=ends)
-        outputs = functional.grouped_mm(unfused.silu_mul(inner), self.down, offs=ends)
-        places = torch.empty_like(order).scatter_(
-            0, order, torch.arange(len(order), device=x.device)
-        )
-        return unfused.mix_experts(outputs, places.view_as(ids), weights, *shared)
+        outputs, places = grouped(x, self.gate_up, self.down, ids, unfused.silu_mul)
+        return unfused.mix_experts(outputs, places, weights, *shared)
 
 
 def routing_options(router: Any, weights: Weights) -> dict[str, Any]:

@@ -66,12 +66,20 @@ class Runner:
     """One arm's steps. A step's inputs are one integer tensor, so they take one copy."""
 
     def __init__(
-        self, decoder: Decoder, switches: Switches, slots: int, multiple: int, graphed: bool
+        self,
+        decoder: Decoder,
+        switches: Switches,
+        attention: str,
+        launches: Counter[str],
+        multiple: int,
+        graphed: bool,
     ) -> None:
         """Every batch is padded to a `multiple` of rows."""
         self.decoder, self.switches, self.multiple = decoder, switches, multiple
-        self.slots, self.device = slots, decoder.embedding.device
-        self.latest = torch.zeros(slots + 1, dtype=torch.int64, device=self.device)
+        self.slots, self.device = decoder.pages.slots, decoder.embedding.device
+        self._batch = partial(Batch, pages=decoder.pages, attention=attention)
+        self._launches = launches
+        self.latest = torch.zeros(self.slots + 1, dtype=torch.int64, device=self.device)
         """Each slot's newest token. The last entry belongs to padding."""
         self.graphed = graphed
         self._graphs: dict[tuple[int, ...], tuple[Tensor, Graph[Tensor]]] = {}
@@ -106,19 +114,19 @@ class Runner:
         for batch in sorted({self._bucket(n + 1) for n in range(self.slots)}, reverse=True):
             if (2, batch) not in self._graphs:
                 self.decode([self.slots] * batch, [0] * batch)
-        for size in range(min(chunk, self.decoder.slot_rows), 0, -PREFILL_BUCKET):
+        for size in range(min(chunk, self.decoder.pages.slot_rows), 0, -PREFILL_BUCKET):
             if (4, size) not in self._graphs:
                 self.prefill(0, 0, [0] * size)
         torch.cuda.synchronize()
 
     def _decode(self, inputs: Tensor) -> Tensor:
         slots, positions = inputs
-        batch = Batch(positions, slots, self.decoder.slot_rows, decode=True)
+        batch = self._batch(positions, slots, decode=True)
         return self._choose(self.decoder.hidden(self.latest[slots], batch, self.switches), slots)
 
     def _prefill(self, inputs: Tensor) -> Tensor:
         slots, positions, tokens, last = inputs
-        batch = Batch(positions, slots, self.decoder.slot_rows, decode=False)
+        batch = self._batch(positions, slots, decode=False)
         return self._choose(self.decoder.hidden(tokens, batch, self.switches)[last[:1]], slots[:1])
 
     def _choose(self, hidden: Tensor, slots: Tensor) -> Tensor:
@@ -136,7 +144,7 @@ class Runner:
         if array.shape not in self._graphs:
             # Capturing runs the step once, which must not advance a running sequence.
             static, latest = inputs.to(self.device), self.latest.clone()
-            graph = Graph(partial(step, static), self.switches.launches, self._pool)
+            graph = Graph(partial(step, static), self._launches, self._pool)
             self._graphs[array.shape] = static, graph
             self.latest.copy_(latest)
         static, graph = self._graphs[array.shape]

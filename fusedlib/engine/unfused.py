@@ -5,14 +5,16 @@ A whole model would take minutes to compile, and Inductor fuses across no GEMM o
 """
 
 from collections.abc import Callable
-from functools import cache, reduce, wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusedlib.ops.experts.peers import mix
 from fusedlib.ops.grouped_topk.reference import grouped_topk as plain_grouped_topk
+from fusedlib.ops.linear.peers import swiglu
 from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant as plain_mla_norm_quant
 from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant as plain_rms_norm_quant
 from fusedlib.peers import inductor as forms
@@ -117,13 +119,8 @@ def grouped_topk(logits: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
 @compiled
 def silu_mul(gate_up: Tensor, *, format: Format | None = None) -> Any:
     """SiLU(gate) * up, quantised if a format is given."""
-    gate, up = gate_up.chunk(2, -1)
-    y = functional.silu(gate) * up
+    y = swiglu(gate_up)
     return quantize(y, format) if format else y
 
 
-@compiled
-def mix_experts(outputs: Tensor, places: Tensor, weights: Tensor, *shared: Tensor) -> Tensor:
-    """Each token's weighted sum of its rows `places` of `outputs`, plus the shared expert's."""
-    terms = [outputs[places[:, i]] * weights[:, i, None] for i in range(places.shape[1])]
-    return reduce(torch.add, [*terms, *shared]).to(outputs.dtype)
+mix_experts = compiled(mix)

@@ -2,28 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor, nn
 
-from fusedlib.engine.linear import (
-    BLOCK,
-    EMULATED,
-    Fp8Linear,
-    Fp8Weight,
-    Linear,
-    fp8_gemm,
-    quantize_weight,
-)
+from fusedlib.engine.linear import Linear
 from fusedlib.errors import InputError
-from fusedlib.reference.formats import Format
+from fusedlib.ops.fp8_linear.library import EMULATED, fastest
+from fusedlib.reference.formats import BLOCK
+from fusedlib.reference.weights import Norm, Scaling, Weight
 
-
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
+SCALINGS: dict[str | None, Scaling] = {"fp8_per_token": "channel", "fp8_per_group": "block"}
+"""The weights that each format of activations meets."""
 
 
 @dataclass
@@ -31,9 +23,9 @@ class Weights:
     """Hands out each of a model's tensors. One on the meta device is drawn from `generator`."""
 
     dtype: torch.dtype
-    format: Format | None
+    scaling: Scaling | None
     generator: torch.Generator
-    stored: dict[nn.Module, Fp8Weight] = field(default_factory=dict)
+    stored: dict[nn.Module, Weight] = field(default_factory=dict)
     """An FP8 checkpoint's codes. The layers that it left unquantised stay so."""
     gemms: Counter[str] = field(default_factory=Counter)
     """How many of the FP8 layers made so far use each GEMM."""
@@ -63,38 +55,36 @@ class Weights:
         if any(module.bias is not None for module in modules):
             bias = torch.cat([self._bias(module) for module in modules])
         in_checkpoint = all(module in self.stored for module in modules)
-        if not self.format or not quantized or (self.stored and not in_checkpoint):
-            return Linear(self._merged(modules), bias)
-        if in_checkpoint:
-            weight = self._merged_codes(modules, self.format)
+        if in_checkpoint and quantized:
+            weight = self._merged_codes(modules, bias)
         else:
-            weight = quantize_weight(self._merged(modules), self.format)
-        layer = Fp8Linear(weight, bias, self.format, self.dtype)
-        self.gemms[layer.gemm] += 1
+            merged = torch.cat([self.tensor(module.weight) for module in modules])
+            scaling = self.scaling if quantized and not self.stored else None
+            weight = Weight.quantize(merged, scaling, bias)
+        layer = Linear(weight, self.dtype)
+        self.gemms.update([layer.gemm] if layer.gemm else [])
         return layer
 
     def _bias(self, module: nn.Linear) -> Tensor:
         return self.tensor(torch.zeros(module.out_features) if module.bias is None else module.bias)
 
-    def _merged(self, modules: tuple[nn.Linear, ...]) -> Tensor:
-        return torch.cat([self.tensor(module.weight) for module in modules])
-
-    def _merged_codes(self, modules: tuple[nn.Linear, ...], format: Format) -> Fp8Weight:
-        if format.group and any(module.out_features % BLOCK for module in modules[:-1]):
+    def _merged_codes(self, modules: tuple[nn.Linear, ...], bias: Tensor | None) -> Weight:
+        if self.scaling == "block" and any(m.out_features % BLOCK for m in modules[:-1]):
             raise InputError(
                 f"model: its FP8 blocks of {BLOCK} rows do not tile the merged projections; "
                 'pass quant="fp8_per_token" to quantise them afresh'
             )
-        parts = zip(*(self.stored[module] for module in modules), strict=True)
-        return Fp8Weight(*(torch.cat(part).to(self.generator.device) for part in parts))
+        parts = zip(*(self.stored[module][:2] for module in modules), strict=True)
+        values, scales = (torch.cat(part).to(self.generator.device) for part in parts)
+        return Weight(values, scales, self.scaling, bias)
 
     def bytes_for(self, model: Any) -> int:
         """The memory that a model's weights will take on the device."""
-        size = self.dtype.itemsize
+        size, device = self.dtype.itemsize, self.generator.device
         total = size * sum(parameter.numel() for parameter in model.parameters())
         for module in model.model.layers.modules():
-            if self.format and isinstance(module, nn.Linear):
-                gemm = fp8_gemm(self.generator.device, self.format, *module.weight.shape)
+            if self.scaling and isinstance(module, nn.Linear):
+                gemm = fastest(device, self.scaling == "block", *module.weight.shape, self.dtype)
                 total += ((5 if gemm == EMULATED else 1) - size) * module.weight.numel()
         return total
 

@@ -1,6 +1,6 @@
 """What a run file holds about a whole model with a fusion off and on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fusedlib.evidence.kernel_records import check_samples
@@ -8,10 +8,8 @@ from fusedlib.evidence.kernel_records import check_samples
 FIRST_FIVE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
 """The fusions of the pull requests, which the study "all" switches on."""
 DECODE_LAYER = "decode_layer"
-CHAIN = ("rms_norm_quant", "rope_cache", "silu_mul_quant", "fp8_linear")
-"""The fusions that the study DECODE_LAYER switches on, in the order of its waterfall."""
 FLASH_ARMS = ("off, flash", "on, flash")
-"""Further arms of its steps, with PyTorch's FlashAttention in place of the chained attention."""
+"""Further arms of DECODE_LAYER's steps, with FlashAttention in place of fusedlib's attention."""
 LAUNCH_PROBE, PROBE_KERNELS = "launch probe", 200
 """A further arm of any step: this many trivial kernels, which time the GPU's launch latency."""
 MODEL_STUDIES = ("all", DECODE_LAYER)
@@ -20,11 +18,6 @@ MAX_KL = 1000.0
 """Also stands for NaN and infinite logits, which a run file cannot hold."""
 
 _CUTS = {"Only the first": "fewer layers", "One rank": "one rank"}
-
-
-def is_chain(fusions: Iterable[str]) -> bool:
-    """Whether a model with these on is timed as a chain, against the best mix of peers."""
-    return not set(fusions) <= set(FIRST_FIVE)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ class Fusion:
     """The inputs that `op` itself changes and returns, such as a cache."""
     tokens: Sequence[int] = ()
     """The token counts to time, where the usual ones do not suit."""
+    most_tokens: int | None = None
+    """The default checks stop here: the op takes no more, or its inputs would not fit."""
     large: bool = False
     """The cases are too large for a CPU, which by default checks only the variants."""
     peers: Callable[[], Mapping[str, Adapter]] = dict

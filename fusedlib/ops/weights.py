@@ -19,7 +19,9 @@ def checked_norm(norm: Norm | None, x: Tensor) -> Norm | None:
 def check_weight(name: str, weight: Weight, x: Tensor, sizes: dict[str, int | None]) -> None:
     """Check a weight that multiplies x. `sizes` names its dimensions; None allows any size."""
     values, scales, scaling, bias = weight
-    check_rows(f"{name}.values", values, (x.dtype, *FP8), x.device)
+    wide = "experts" not in sizes and x.dtype != torch.float32  # as some models keep their router
+    plain = (x.dtype, torch.float32) if wide else (x.dtype,)
+    check_rows(f"{name}.values", values, (*plain, *FP8), x.device)
     if values.dim() != len(sizes) or not all(
         got > 0 and want in (None, got)
         for got, want in zip(values.shape, sizes.values(), strict=True)

@@ -152,7 +152,7 @@ def one_graph_per_shape() -> Iterator[None]:
         torch.set_deterministic_debug_mode(mode)
 
 
-def _adapter(function: Callable[..., Any]) -> Adapter:
+def adapter(function: Callable[..., Any]) -> Adapter:
     def adapt(*args: Any, **options: Any) -> Callable[[], Any]:
         load()
         compiled = _compile(function)
@@ -171,16 +171,16 @@ def _rope_cache_adapter(*args: Any, **options: Any) -> Callable[[], Any]:
     call = RopeCache(*args, **options)
     need(call.k_scale is None, "Inductor is timed with caches of q's dtype")
     need(int((call.slots >= 0).sum()) == len(call.q), "Inductor cannot skip a padding token")
-    return _adapter(rope_cache)(*args, **options)
+    return adapter(rope_cache)(*args, **options)
 
 
 ADAPTERS = {
-    "rms_norm_quant": {"inductor": _adapter(rms_norm_quant)},
-    "mla_norm_quant": {"inductor": _adapter(mla_norm_quant)},
-    "rope": {"inductor": _adapter(rope)},
-    "qk_norm_rope": {"inductor": _adapter(qk_norm_rope)},
+    "rms_norm_quant": {"inductor": adapter(rms_norm_quant)},
+    "mla_norm_quant": {"inductor": adapter(mla_norm_quant)},
+    "rope": {"inductor": adapter(rope)},
+    "qk_norm_rope": {"inductor": adapter(qk_norm_rope)},
     # Inductor fuses the stable sort, which makes it faster than a form with torch.topk.
-    "grouped_topk": {"inductor": _adapter(grouped_topk)},
+    "grouped_topk": {"inductor": adapter(grouped_topk)},
     "rope_cache": {"inductor": _rope_cache_adapter},
-    "silu_mul_quant": {"inductor": _adapter(silu_mul_quant)},
+    "silu_mul_quant": {"inductor": adapter(silu_mul_quant)},
 }

@@ -11,6 +11,7 @@ from functools import cache, wraps
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -24,6 +25,15 @@ TARGET = PACKAGE.parent / ".peers"
 def need(condition: object, reason: str) -> None:
     if not condition:
         raise Unavailable(reason)
+
+
+def no_adapter(kernels: str) -> Callable[..., NoReturn]:
+    """An arm for a peer that exists but is not timed, so that every table shows the gap."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise Unavailable(f"fusedlib has no adapter for {kernels}")
+
+    return refuse
 
 
 def loader(title: str) -> Callable[[Callable[[], str]], Callable[[], str]]:

@@ -1,6 +1,8 @@
 """vLLM's released CUDA kernels, loaded without vLLM's Python or the torch that it pins."""
 
 from functools import cache, partial
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +37,15 @@ def load() -> str:
     for name in ("_C", "_moe_C"):
         torch.ops.load_library(str(locate("vllm") / f"{name}_stable_libtorch.abi3.so"))
     return version
+
+
+def module(name: str) -> Any:
+    """One of vLLM's Python modules. `make peers` leaves out the packages that they import."""
+    load()
+    try:
+        return import_module(f"vllm.{name}")
+    except Exception as error:  # its imports probe the machine, and raise anything
+        raise Unavailable(f"this peer needs a full install of vLLM: {error!r}") from error
 
 
 def available() -> bool:

@@ -15,10 +15,11 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from fusedlib.engine.decoder import FAMILIES
 from fusedlib.engine.feed_forward import routing_options
-from fusedlib.engine.linear import BLOCK, EMULATED, FORMATS, Fp8Linear, Fp8Weight, fp8_gemm
+from fusedlib.engine.linear import Linear
 from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
 from fusedlib.ops.dispatch import check_backend
+from fusedlib.ops.fp8_linear.library import EMULATED, fastest
 from fusedlib.ops.gradients import without_gradient
 from fusedlib.ops.grouped_topk import grouped_topk
 from fusedlib.ops.mla_norm_quant import mla_norm_quant
@@ -26,14 +27,15 @@ from fusedlib.ops.qk_norm_rope import qk_norm_rope
 from fusedlib.ops.rms_norm_quant import rms_norm_quant
 from fusedlib.ops.rope import rope
 from fusedlib.plugins.sites import Left, Report, Site, chosen
-from fusedlib.reference.formats import Quantized
+from fusedlib.reference.formats import BLOCK, Format, Quantized
+from fusedlib.reference.weights import Weight
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
 FUSIONS = ("qk_norm_rope", "rope", "grouped_topk", "rms_norm_quant", "mla_norm_quant")
 """In the order of swapping: a later one builds on, or gives way to, an earlier one."""
 
-_FORMAT = FORMATS["fp8_per_group"]
+_FORMAT = Format("fp8_per_group", BLOCK, "column")
 _READERS = {
     "input_layernorm": ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa"),
     "post_attention_layernorm": ("gate_proj", "up_proj"),
@@ -266,10 +268,10 @@ def _taking_codes(linear: Any) -> Callable[..., Any]:
     if not blocks or linear.activation_scale is not None or linear.weight_scale_inv.itemsize != 4:
         raise Left(f"its readers' FP8 is not dynamic, in blocks of {BLOCK} with float32 scales")
     weight = linear.weight.detach()
-    if weight.is_cuda and fp8_gemm(weight.device, _FORMAT, *weight.shape) == EMULATED:
+    if weight.is_cuda and fastest(weight.device, True, *weight.shape, torch.bfloat16) == EMULATED:
         raise Left("torch has no block FP8 GEMM for this GPU and these sizes")
-    stored = Fp8Weight(weight, linear.weight_scale_inv.detach())
-    gemm, original = cache(partial(Fp8Linear, stored, linear.bias, _FORMAT)), linear.forward
+    stored = Weight(weight, linear.weight_scale_inv.detach().contiguous(), "block", linear.bias)
+    gemm, original = cache(partial(Linear, stored)), linear.forward
 
     def multiply(x: Any) -> Tensor:
         return gemm(x.dtype)(x.fusedlib_codes)

@@ -52,16 +52,23 @@ class Weight(NamedTuple):
         codes = codes[..., :rows, :columns].contiguous().to(format.dtype)
         return cls(codes, scales[..., 0, :, 0], scaling, bias)
 
+    @property
+    def activations(self) -> Format | None:
+        """The format that a W8A8 GEMM with this weight takes: groups for blocks, else tokens."""
+        if self.scaling == "block":
+            return Format("fp8_per_group", BLOCK, "column", fp8_dtype=self.values.dtype)
+        return self.scaling and Format("fp8_per_token", fp8_dtype=self.values.dtype)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The numbers that the values stand for."""
-        values, scales = self.values.to(dtype), self.scales
+        values, scales = self.values, self.scales
         if scales is None:
-            return values
+            return values.to(dtype)
         if self.scaling == "block":
             rows, columns = values.shape[-2:]
             scales = scales.repeat_interleave(BLOCK, -2)[..., :rows, :]
             scales = scales.repeat_interleave(BLOCK, -1)[..., :columns]
-        return (values * scales).to(dtype)
+        return (values.to(torch.promote_types(dtype, scales.dtype)) * scales).to(dtype)
 
     def expert(self, index: int) -> "Weight":
         """One expert's matrix."""

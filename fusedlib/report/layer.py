@@ -8,7 +8,6 @@ import plotly.graph_objects as go
 
 from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.model_records import (
-    CHAIN,
     DECODE_LAYER,
     FLASH_ARMS,
     LAUNCH_PROBE,
@@ -33,7 +32,10 @@ def stages(step: Step) -> dict[str, float]:
     """A step's median microseconds from the peers', through one more fusion each, to the floor."""
     us = {PEERS: median(step.us["off"])}
     us |= {arm: median(samples) for arm, samples in step.us.items() if arm.startswith("+")}
-    return us | {f"+{CHAIN[-1]}": median(step.us["on"]), FLOOR: sum(step.floor_us.values())}
+    return us | {
+        f"+{step.subject.fusions[-1]}": median(step.us["on"]),
+        FLOOR: sum(step.floor_us.values()),
+    }
 
 
 def speedup(step: Step) -> Estimate:
@@ -82,16 +84,18 @@ class LayerView:
     def waterfall(self) -> Document:
         rows: list[list[Line]] = []
         floors: list[list[Line]] = []
+        names = list(dict.fromkeys(n for _, s in self._waterfalls() for n in [*stages(s)][1:-1]))
         for study, step in self._waterfalls():
-            peers, *added, floor = stages(step).values()
-            changes = [f"{after - before:+,.0f}" for before, after in pairwise([peers, *added])]
-            ends = [f"{us:,.0f}" for us in (added[-1], floor)]
-            rows.append([study.model, f"{step.batch}", f"{peers:,.0f}", *changes, *ends])
+            (_, peers), *added, (_, floor) = found = stages(step).items()
+            changes = {name: f"{b - a:+,.0f}" for (_, a), (name, b) in pairwise(found)}
+            cells = [changes.get(name, NONE) for name in names]
+            ends = [f"{us:,.0f}" for us in (added[-1][1], floor)]
+            rows.append([study.model, f"{step.batch}", f"{peers:,.0f}", *cells, *ends])
             parts = [f"{us:,.0f}" for us in step.floor_us.values()]
             floors.append([study.model, f"{step.batch}", *parts])
         if not rows:
             return nothing("waterfall")
-        columns = ["model", "batch", "peers, µs", *(f"+{name}" for name in CHAIN), OURS, FLOOR]
+        columns = ["model", "batch", "peers, µs", *names, OURS, FLOOR]
         cuts = dict.fromkeys(models.limits(step.subject) for _, step in self._waterfalls())
         floor_table = Table(["model", "batch", "weights, µs", "attention", "head"], floors)
         return Document(

@@ -38,7 +38,8 @@ _LOOKS = {
 }
 _READING_ORDER = (
     *("overview", "rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"),
-    *("all", "serving", "rope_cache", "silu_mul_quant", "fp8_linear", "decode_layer", *_LOOKS),
+    *("all", "serving", "rope_cache", "silu_mul_quant", "fp8_linear"),
+    *("linear", "decode_attention", "experts", "decode_layer", *_LOOKS),
 )
 
 

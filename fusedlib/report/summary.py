@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from fusedlib.evidence.compare import Comparison
 from fusedlib.evidence.kernel_records import LAYOUTS, YOURS
-from fusedlib.evidence.model_records import CHAIN, FIRST_FIVE
+from fusedlib.evidence.model_records import FIRST_FIVE
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
 from fusedlib.evidence.timings import Point
@@ -119,7 +119,7 @@ def headline(summary: Summary) -> list[Block]:
 
     benches = ordered(summary.kernels)
     first = studied(benches)
-    later = [kernels for kernels in benches if kernels not in first and kernels.fusion in CHAIN]
+    later = [k for k in benches if k not in first and isinstance(page_link(k.fusion), Link)]
     rest = [k for k in benches if k not in first + later and k.fusion != LAYOUTS]
     parts = {"fusion": first, "the decode layer's fusions": later, "other runs": rest}
     tables = [speed.headline_table(k, list(map(group, part))) for k, part in parts.items() if part]

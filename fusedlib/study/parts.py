@@ -14,12 +14,12 @@ from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import OURS, Bench, Check
 from fusedlib.evidence.model_records import (
     DECODE_LAYER,
+    FIRST_FIVE,
     Logits,
     Overhead,
     Scores,
     Serving,
     Step,
-    is_chain,
 )
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import Case, Fusion
@@ -168,7 +168,7 @@ class Study:
                     self._exercised(
                         *(n for n, calls in record.subject.kernel_calls.items() if calls)
                     )
-                if part in ("step", "serving") and is_chain(record.subject.fusions):
+                if part in ("step", "serving") and set(record.subject.fusions) - set(FIRST_FIVE):
                     self._exercised("decode_attention")
 
     def _check(self) -> list[Check]:
@@ -192,7 +192,9 @@ class Study:
         cases = self.fusion.select(self.options.cases, self.options.quant, variants=True)
         if self.fusion.large and not self.options.cases and default_device().type == "cpu":
             cases = [case for case in cases if case in self.fusion.variants]
-        return cases, self.options.tokens or _CHECK_TOKENS[default_device().type]
+        most = self.fusion.most_tokens or MAX_TOKENS
+        usual = sorted({min(tokens, most) for tokens in _CHECK_TOKENS[default_device().type]})
+        return cases, self.options.tokens or usual
 
     def _bench(self) -> Bench:
         points = self._points({OURS: self._timed_form()})

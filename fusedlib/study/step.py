@@ -5,17 +5,25 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
 
 from fusedlib.engine import Arm, Engine, Ops, Request
-from fusedlib.engine.arm import check_positive
 from fusedlib.engine.cache import Batch
+from fusedlib.engine.loaded import check_positive
 from fusedlib.engine.runner import Graph
 from fusedlib.engine.switches import Switches
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import LAUNCH_PROBE, PROBE_KERNELS, Overhead, Step, is_chain
+from fusedlib.evidence.model_records import (
+    DECODE_LAYER,
+    FIRST_FIVE,
+    LAUNCH_PROBE,
+    PROBE_KERNELS,
+    Overhead,
+    Step,
+)
 from fusedlib.reference.formats import round_up
 
 QUEUES = (50, 500)
@@ -23,6 +31,17 @@ _STEPS = 48
 """How many decode steps of a full batch each overhead figure rests on."""
 _HEAD_START = 500_000
 """GPU cycles spent idling before a timed replay, so that the host has queued all of it."""
+_SITES = {
+    "add_norm_quant": {"rms_norm_quant"},
+    "multiply": {"fp8_linear"},
+    "quantize": {"silu_mul_quant", "fp8_linear"},  # the linear's epilogue takes SiLU-mul from here
+    "rotate_and_cache": {"rope_cache"},
+    "rotate": {"rope", "qk_norm_rope"},
+    "rotate_tail": {"rope"},
+    "norm_latents": {"mla_norm_quant"},
+    "route": {"grouped_topk"},
+}
+"""Each method of `Switches`, and the fusions that replace its work."""
 
 Prepare = Callable[[int], Graph]
 """Gets a graph ready for the round with this number."""
@@ -43,7 +62,7 @@ def off_and_on(engine: Engine, ops: Ops) -> dict[str, Arm]:
     """
     if not ops:
         raise InputError("ops: name at least one fusion to switch on")
-    chain = is_chain(ops)
+    chain = not ops.keys() <= set(FIRST_FIVE)
     arm = partial(engine.arm, best_peers=chain, attention="triton" if chain else "flash")
     return {"off": arm(), "on": arm(ops), "off_again": arm()}
 
@@ -52,7 +71,7 @@ class StepTimer:
     """One step of one engine's arms, captured and ready to time.
 
     With `prefill` the step is a chunk of `context` tokens. `sites` adds the time of only the work
-    that the on arm's fusions replace.
+    that the on arm's fusions replace, unless they replace whole layers.
     """
 
     def __init__(
@@ -74,6 +93,7 @@ class StepTimer:
         }
         counter = torch.zeros(1, device=engine.device)
         self._steps[LAUNCH_PROBE] = alone(lambda: [counter.add_(1) for _ in range(PROBE_KERNELS)])
+        sites &= DECODE_LAYER not in self.on.switches.ops
         self._sites = {
             name: _sites_alone(arms[name], self.on.switches.ops, batch, context)
             for name in (("off", "on") if sites else ())
@@ -133,9 +153,9 @@ def _check(engine: Engine, batch: int, context: int) -> None:
         raise Unavailable(f"a decode step is timed by CUDA-graph replay. {cause}")
 
 
-def decode_batch(engine: Engine, batch: int, context: int) -> Batch:
+def decode_batch(engine: Engine, batch: int, context: int, attention: str = "triton") -> Batch:
     slots = torch.arange(round_up(batch, engine.row_multiple), device=engine.device) % batch
-    return Batch(slots * 0 + context - 1, slots, engine.decoder.slot_rows, decode=True)
+    return Batch(slots * 0 + context - 1, slots, engine.decoder.pages, True, attention)
 
 
 def alone(call: Callable[[], object]) -> Prepare:
@@ -178,14 +198,21 @@ def _loaded(run: Callable[[], object], prepare: Prepare) -> Prepare:
 
 def _sites_alone(arm: Arm, ops: Ops, batch: int, context: int) -> Prepare:
     """A graph of only the work that `ops` replace, as this arm does it, on a step's tensors."""
-    switches = Switches(arm.switches.ops, ops, arm.switches.best_peers, arm.switches.attention)
-    step = decode_batch(arm.engine, batch, context)
-    arm.engine.decoder.hidden(
-        torch.arange(len(step.rows), device=arm.engine.device) % arm.engine.vocab_size,
-        step,
-        switches,
-    )
-    return alone(lambda: [site() for site in switches.trace])
+    engine, switches = arm.engine, Switches(arm.switches.ops, arm.switches.best_peers)
+    trace: list[Callable[[], object]] = []
+
+    def traced(site: Callable[..., Any], *args: Any) -> Any:
+        trace.append(partial(site, *args))
+        return site(*args)
+
+    for name, fusions in _SITES.items():
+        if fusions & ops.keys():
+            setattr(switches, name, partial(traced, getattr(switches, name)))
+    step = decode_batch(engine, batch, context, arm.attention)
+    tokens = torch.arange(len(step.rows), device=engine.device) % engine.vocab_size
+    engine.decoder.hidden(tokens, step, switches)
+    sites = trace.copy()
+    return alone(lambda: [site() for site in sites])
 
 
 def interleave(arms: Mapping[str, Prepare], rounds: int) -> dict[str, list[float]]:

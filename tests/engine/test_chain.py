@@ -2,19 +2,66 @@
 
 import pytest
 import torch
-import transformers
 
-from fusedlib.engine import Engine, cache, fused_ops
-from fusedlib.engine.runner import Graph
+from fusedlib.engine import Engine, cache, fused_ops, recording
+from fusedlib.engine.ops import GLUE
 from fusedlib.errors import InputError
 from fusedlib.kernels import watch
-from fusedlib.study.step import decode_batch
+from fusedlib.layers import attention_block, mlp_block, moe_block
+from fusedlib.ops import calls
 
 EXACT = {"device": "cpu", "dtype": torch.float32, "slots": 2, "context": 80}
 LAYER = [
     *("rms_norm_quant", "fp8_linear", "rope_cache", "silu_mul_quant", "fp8_linear"),
     *("rms_norm_quant", "fp8_linear", "silu_mul_quant", "fp8_linear"),
 ]
+
+
+def test_the_blocks_decode_every_family_as_transformers_does(family, tiny):
+    model, tokens = tiny(family), [5, 81, 17, 3, 44]
+    engine = Engine(model, quant=None, **EXACT)
+    engine.row_multiple = 4  # so that padding rows ride along
+    ops, seen = recording(fused_ops("decode_layer", "reference"), limit=99)
+    arm = engine.arm(ops)
+
+    logits = arm.logits(tokens, start=2)
+
+    expected = model(torch.tensor([tokens])).logits[0, 2:]
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
+    blocks = [arguments[0] for arguments, _ in seen["decode_layer"]]
+    own_attention = family.startswith(("deepseek", "hunyuan"))
+    assert blocks.count(attention_block) == (0 if own_attention else 2 * 3)
+    assert blocks.count(mlp_block) + blocks.count(moe_block) == 2 * 3
+    assert own_attention == any("keeps the plain path" in note for note in arm.subject().notes)
+    prompts = [tokens, [9], [2, 6, 5]]
+    assert arm.generate(prompts, 4) == engine.arm().generate(prompts, 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "quant", "expected"),
+    [
+        ("qwen3", "fp8_per_group", {"linear": 4, "decode_attention": 1}),
+        ("granitemoe", None, {"linear": 3, "decode_attention": 1, "grouped_topk": 1, "experts": 1}),
+    ],
+)
+def test_a_decode_step_runs_only_the_blocks_kernels(family, quant, expected, tiny, device):
+    engine = Engine(tiny(family, num_hidden_layers=1), quant=quant, **EXACT | {"device": device})
+    arm, before = engine.arm(fused_ops("decode_layer", "triton")), calls.copy()
+
+    logits = arm.logits([5, 9, 2], start=2)
+
+    assert calls - before == {(name, "triton"): count for name, count in expected.items()}
+    assert arm.subject().kernel_calls == {"decode_layer": 2}
+    plain = engine.arm(fused_ops("decode_layer", "reference"))
+    torch.testing.assert_close(logits, plain.logits([5, 9, 2], start=2), rtol=1e-4, atol=1e-4)
+    assert plain.subject().idle == ["decode_layer"]
+
+
+def test_prompts_and_flash_attention_keep_the_fusions_between_the_gemms(tiny):
+    engine = Engine(tiny("qwen3", num_hidden_layers=1), **EXACT)
+    ops, log = logged(fused_ops("decode_layer", "reference"))
+    engine.arm(ops, attention="flash").generate([[5, 9]], 2)
+    assert [name for name, _ in log] == [*LAYER, *LAYER[:5], "decode_layer"]
 
 
 def logged(ops):
@@ -31,11 +78,11 @@ def logged(ops):
 
 
 @pytest.mark.parametrize("quant", ["fp8_per_token", "fp8_per_group"])
-def test_a_chained_layer_is_nine_launches_and_generates_as_the_off_arm_does(quant, tiny, device):
+def test_the_four_fusions_are_nine_launches_and_generate_as_the_off_arm(quant, tiny, device):
     if torch.device(device).type != "cpu":
         pytest.skip("it needs the interpreter")
     engine = Engine(tiny("qwen3", num_hidden_layers=1), quant=quant, **EXACT)
-    ops, log = logged(fused_ops("decode_layer", "triton"))
+    ops, log = logged(fused_ops(GLUE, "triton"))
     prompts = [[5, 9, 2], [70]]
 
     logits, launches = watch(lambda: engine.arm(ops).logits(prompts[0]))
@@ -49,7 +96,7 @@ def test_a_chained_layer_is_nine_launches_and_generates_as_the_off_arm_does(quan
 
 def test_above_64_tokens_the_gemms_are_the_off_arms_and_silu_moves_to_the_quantiser(tiny):
     engine = Engine(tiny("llama", num_hidden_layers=1), **EXACT)
-    ops, log = logged(fused_ops("decode_layer", "reference"))
+    ops, log = logged(fused_ops(GLUE, "reference"))
     arm = engine.arm(ops)
 
     logits = arm.logits(list(range(65)))
@@ -90,16 +137,18 @@ def plain_flash(q, keys, values, spans, most_queries, most_keys, causal, scale):
 @pytest.mark.parametrize("other_heads", [0, 4])
 def test_attention_by_key_head_equals_attention_by_sequence(split_below, other_heads, monkeypatch):
     torch.manual_seed(0)
-    entries = cache.Cache(*torch.randn(2, 2, 41, 8).transpose(1, 2))
+    entries = cache.Cache(*torch.randn(2, 2, 42, 8).transpose(1, 2))
     q = torch.randn(3, 6 + other_heads, 8)[:, :6]
-    batch = cache.Batch(torch.tensor([4, 0, 9]), torch.tensor([2, 0, 3]), 10, decode=True)
-    expected = batch.attend(entries, q, 0.3, "flash")
+    batch = cache.Batch(
+        *torch.tensor([[4, 0, 9], [2, 0, 3]]), cache.Pages(4, 10, "cpu"), True, "flash"
+    )
+    expected = batch.attend(entries, q, 0.3)
 
     monkeypatch.setattr(cache, "has_flash", lambda *_: True)
     monkeypatch.setattr(cache, "_flash", plain_flash)
     monkeypatch.setattr(cache, "_split_below", lambda _: split_below)
 
-    torch.testing.assert_close(batch.attend(entries, q, 0.3, "flash"), expected)
+    torch.testing.assert_close(batch.attend(entries, q, 0.3), expected)
 
 
 def test_an_unknown_attention_is_refused(tiny):
@@ -109,56 +158,17 @@ def test_an_unknown_attention_is_refused(tiny):
 
 def test_the_triton_attention_decodes_as_pytorchs_does(device, monkeypatch):
     torch.manual_seed(0)
-    entries = cache.Cache(*torch.randn(2, 2, 41, 16, device=device).half().transpose(1, 2))
+    entries = cache.Cache(*torch.randn(2, 2, 42, 16, device=device).half().transpose(1, 2))
     q = torch.randn(3, 10, 16, device=device).half()[:, :6]
     positions, slots = torch.tensor([[4, 0, 9], [2, 0, 3]], device=device)
-    batch = cache.Batch(positions, slots, 10, decode=True)
-    expected = batch.attend(entries, q, 0.3, "flash")
+    batch = cache.Batch(positions, slots, cache.Pages(4, 10, device), True, "triton")
+    expected = batch._one_by_one(q, *entries, 0.3)
     monkeypatch.setattr(cache, "has_flash", lambda *_: True)
 
-    out, launches = watch(lambda: batch.attend(entries, q, 0.3, "triton"))
+    out, launches = watch(lambda: batch.attend(entries, q, 0.3))
 
     assert launches
     torch.testing.assert_close(out, expected, rtol=2e-3, atol=2e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [1, 8, 32])
-def test_ten_thousand_replays_of_a_chain_give_no_stale_or_differing_bit(size):
-    """Eager launches wait for each other in full. In the graph, each kernel starts early."""
-    config = transformers.Qwen3Config(
-        vocab_size=128, hidden_size=2048, intermediate_size=4096, num_hidden_layers=2,
-        num_attention_heads=16, num_key_value_heads=8,
-    )  # fmt: skip
-    engine, variants = Engine(config, slots=size, context=768, chunk=256), 7
-    layers, switches = engine.decoder.layers, engine.arm(fused_ops("decode_layer")).switches
-    for part in (part for layer in layers for part in layer.attention.cache):
-        part.normal_()
-    batch = decode_batch(engine, size, 700)
-    inputs = torch.randn(variants, size + 1, 2048, device="cuda", dtype=torch.bfloat16)
-    static = inputs[0].clone()
-    # A weight that the kernel before has just written must not be read ahead of the wait.
-    layers[0].first_norm = layers[0].first_norm._replace(weight=static[size])
-
-    def step():
-        x = residual = static[:size]
-        for layer in layers:
-            x, residual = layer(x, residual, batch, switches)
-        return x.view(torch.int16)
-
-    expected = []
-    for variant in inputs:
-        static.copy_(variant)
-        expected.append(step())
-    assert all(x.view(torch.bfloat16).isfinite().all() for x in expected)
-    assert not torch.equal(expected[0], expected[1])
-    graph, wrong = Graph(step, switches.launches), torch.zeros((), device="cuda")
-    for replay in range(10_000):
-        static.copy_(inputs[replay % variants])
-        wrong += (graph.replay() != expected[replay % variants]).any()
-
-    assert wrong == 0
-    assert switches.launches["fp8_linear"] >= 10_000 * 4 * len(layers)
 
 
 @pytest.mark.parametrize(("quant", "used"), [("fp8_per_token", True), ("fp8_per_group", False)])

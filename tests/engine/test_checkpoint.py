@@ -5,8 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fusedlib.engine import Engine, fused_ops
-from fusedlib.engine.linear import FORMATS, quantize_weight
+from fusedlib.engine.weights import SCALINGS
 from fusedlib.errors import InputError
+from fusedlib.reference.weights import Weight
 
 EXACT = {"dtype": torch.float32, "device": "cpu", "context": 16}
 TOKENS = [5, 81, 17, 3]
@@ -29,7 +30,7 @@ def save_fp8(model, folder, quant, skip="no layer"):
     set_recipe(folder, RECIPES[quant])
     state = load_file(folder / "model.safetensors")
     for key in [key for key in state if "_proj" in key and skip not in key]:
-        codes, scales = quantize_weight(state[key], FORMATS[quant])
+        codes, scales = Weight.quantize(state[key], SCALINGS[quant])[:2]
         state[key] = (codes.float() * 0.75).to(codes.dtype)
         suffix = "_scale_inv" if quant == "fp8_per_group" else "_scale"
         state[key + suffix] = (scales / 0.75).contiguous()
@@ -59,8 +60,8 @@ def test_an_fp8_checkpoint_keeps_its_own_codes_and_scales(quant, suffix, tiny, t
 
     layer = engine.decoder.layers[1]
     assert engine.quant == quant
-    assert torch.equal(layer.attention.q_up.weight.to_dense(), stored("self_attn.q_b_proj"))
-    assert torch.equal(layer.experts.down[11].t(), stored("mlp.experts.11.down_proj"))
+    assert torch.equal(layer.attention.q_up.weight.dequantize(), stored("self_attn.q_b_proj"))
+    assert torch.equal(layer.experts.down[11], stored("mlp.experts.11.down_proj"))
 
 
 def test_the_mla_switch_leaves_a_layer_that_the_checkpoint_did_not_quantise(tiny, tmp_path):

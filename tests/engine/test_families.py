@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedlib.engine import Engine, fused_ops, recording
-from fusedlib.engine.switches import PUBLIC_OPS
+from fusedlib.engine.ops import SITES
 from fusedlib.errors import InputError
 from fusedlib.ops import find
 from fusedlib.reference.formats import Format
@@ -53,7 +53,7 @@ def test_greedy_tokens_equal_transformers_generate(family, tiny):
         assert prompt + tokens == expected[0].tolist()
 
 
-@pytest.mark.parametrize("fusion", PUBLIC_OPS)
+@pytest.mark.parametrize("fusion", SITES)
 def test_each_kernel_keeps_the_models_logits_or_is_refused(family, fusion, tiny, device):
     model = tiny(family)
     quantizes = fusion.endswith(("quant", "linear"))

@@ -20,7 +20,10 @@ CASES = [
 def test_the_kernel_and_the_reference_match_the_oracle(fusion, case, device):
     kernels = backend_kernels(fusion, ["triton", "reference"])
     # The later timed cases only change sizes, so there the slow interpreter takes plain input.
-    if case in fusion.cases[3:]:
+    # So do all variants but the first of the chain's ops, whose every call takes it a second.
+    if case in fusion.cases[3:] or (
+        "constant" in fusion.cases[0].params and case != fusion.variants[0]
+    ):
         found = [
             check_one(fusion, name, kernel, case, PLAIN, 2, torch.bfloat16, device)
             for name, kernel in kernels.items()

@@ -12,7 +12,6 @@ import triton
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from fusedlib.kernels.decode_attention import decode_attention
 from fusedlib.ops import dispatch
 from fusedlib.ops.catalog import FUSIONS
 
@@ -50,7 +49,7 @@ def reachable_before_wait(ptx):
 
 def describe(kernel):
     found = {"threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size}
-    found["shared"] = kernel.metadata.shared
+    found |= {"shared": kernel.metadata.shared, "kernel": kernel.name}
     if "ptx" not in kernel.asm:
         spills = re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
         return found | {"spills": int(spills[1])}
@@ -69,7 +68,24 @@ def describe(kernel):
 
 def on_cpu(x):
     blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
-    return blank if x.is_floating_point() else blank.copy_(torch.arange(len(x)))
+    if x.is_floating_point():
+        return blank.fill_(1) if x.numel() == 1 else blank
+    return blank.copy_(torch.arange(len(x))) if x.dtype == torch.int64 else blank.zero_()
+
+
+def jobs_of(fusion, name, thorough):
+    """Pairs of a case and a token count."""
+    most = (fusion.cases[0], max(fusion.tokens or [4100]))
+    if "constant" not in fusion.cases[0].params:
+        jobs = [(case, 2) for case in fusion.cases[: None if thorough else 3]]
+        return [*jobs, *((case, 64) for case in fusion.variants), most]
+    # The chain's kernels take seconds each to compile, so each target gets only what it needs.
+    jobs = [(fusion.cases[0], 1), most]
+    jobs += [(case, 4) for case in fusion.variants if "fnuz" in case.label and name == "gfx942"]
+    if thorough:
+        safe = [case for case in fusion.variants if not case.params.get("constant")]
+        jobs += [(fusion.cases[1], 4), (fusion.cases[2], 1), (safe[0], 1)]
+    return jobs
 
 
 def main(name, thorough):
@@ -85,24 +101,17 @@ def main(name, thorough):
 
     triton.runtime.JITFunction.run = compile_only
     for fusion in FUSIONS.values():
-        jobs = [(case, 2) for case in fusion.cases[: None if thorough else 3]]
-        jobs += [(case, 64) for case in fusion.variants]
-        jobs += [(fusion.cases[0], max(fusion.tokens or [4100]))]
-        for case, tokens in jobs:
+        for case, tokens in jobs_of(fusion, name, thorough):
             timed = case in fusion.cases
             op = fusion.in_place if timed and fusion.in_place else fusion.op
             # Only shapes matter, and filling real weights with random numbers takes minutes.
             blank = tree_map_only(torch.Tensor, on_cpu, fusion.inputs(case, tokens, device="meta"))
             op(**blank, backend="triton")
             where = {"fusion": fusion.name, "case": case.name, "timed": timed}
+            where["constant"] = blank.get("constant", False)
             report += [where | describe(kernel) for kernel in made]
             made.clear()
-    for sequences in (1, 32):
-        q, starts = torch.empty(sequences, 40, 128).bfloat16(), torch.zeros(sequences).int()
-        cache = torch.empty(8, 256, 128).bfloat16().transpose(0, 1)
-        decode_attention(q, cache, cache, starts, starts, 0.1)
-    where = {"fusion": "decode_attention", "case": "Qwen3-14B", "timed": target.backend == "cuda"}
-    print(json.dumps(report + [where | describe(kernel) for kernel in made]))
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

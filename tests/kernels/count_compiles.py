@@ -14,7 +14,6 @@ from triton.backends.compiler import GPUTarget
 
 from fusedlib.ops import dispatch
 from fusedlib.ops.catalog import FUSIONS
-from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 
 # Rules step at powers of two, and Triton specialises on 1 and on multiples of 16.
 TOKENS = sorted({1, 20_000} | {2**power + step for power in range(1, 15) for step in (-1, 0, 1)})
@@ -22,7 +21,7 @@ TOKENS = sorted({1, 20_000} | {2**power + step for power in range(1, 15) for ste
 
 def blank(x):
     made = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
-    return made if x.is_floating_point() else made.zero_()
+    return made if x.is_floating_point() and x.numel() > 1 else made.fill_(x.is_floating_point())
 
 
 def main():
@@ -41,14 +40,15 @@ def main():
         for case in fusion.cases:
             first_needed = {}
             for tokens in TOKENS:
-                if fusion.name == "fp8_linear" and tokens > KERNEL_TOKENS:
+                if fusion.large and tokens > max(fusion.tokens):
                     break
                 inputs = fusion.inputs(case, tokens, device="meta")
                 inputs = tree_map_only(torch.Tensor, blank, inputs)
                 if "slots" in inputs:
                     inputs["slots"].fill_(-1)
                 (fusion.in_place or fusion.op)(**inputs, backend="triton")
-                first_needed.setdefault(keys.pop(), tokens)
+                first_needed.setdefault(tuple(keys), tokens)
+                keys.clear()
             report.setdefault(fusion.name, {})[case.name] = list(first_needed.values())
     print(json.dumps(report))
 

@@ -12,7 +12,7 @@ import pytest
 
 from fusedlib.ops.catalog import FUSIONS
 
-KERNELS = {*FUSIONS, "decode_attention"}
+KERNELS = set(FUSIONS)
 SHARED_KIB = {
     "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227,
     "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64,
@@ -47,11 +47,12 @@ def test_a_kernel_waits_exactly_when_it_may_start_early(target):
     assert early == (KERNELS if target in ("sm_90", "sm_100") else set())
 
 
-def test_nothing_but_a_prefetch_hint_is_read_before_the_wait():
+def test_only_a_prefetch_hint_or_a_promised_constant_is_read_before_the_wait():
     for kernel in compiled("sm_90"):
-        peeks = "rope" in kernel["fusion"] or kernel["fusion"] == "decode_attention"
-        hint = {"ld.volatile.global.b32"} if peeks else set()
-        assert set(kernel["before_wait"]) <= hint, kernel
+        hint = {"ld.volatile.global.b32"} if "rope" in kernel["fusion"] else set()
+        # A caller's promise of constant inputs allows early loads, but never an early write.
+        loads = {a for a in kernel["before_wait"] if a.startswith(("ld.", "cp.async"))}
+        assert set(kernel["before_wait"]) <= (loads if kernel["constant"] else hint), kernel
     assert any(kernel["before_wait"] for kernel in compiled("sm_90"))  # the scan does see loads
 
 

@@ -15,6 +15,7 @@ from fusedlib.ops.catalog import FUSIONS
 MOST_KERNELS = {
     "rms_norm_quant": 6, "mla_norm_quant": 6, "rope": 4, "qk_norm_rope": 4, "rope_cache": 4,
     "grouped_topk": 4, "silu_mul_quant": 4, "fp8_linear": 3,
+    "linear": 8, "decode_attention": 8, "experts": 8,
 }  # fmt: skip
 
 
@@ -38,8 +39,9 @@ def test_torch_compile_makes_one_graph_for_one_token_and_one_for_more(fusion):
             torch._dynamo.reset()
             counter = CompileCounterWithBackend("aot_eager")
             compiled = torch.compile(lambda op, given: op(**given), fullgraph=True, backend=counter)
-            largest = fusion.inputs(case, 20_000, device="meta")
+            most = fusion.most_tokens or 20_000
+            largest = fusion.inputs(case, most, device="meta")
             caches = {name: x for name, x in largest.items() if name.endswith("_cache")}
             for tokens in (1, 2, 3, 16, 17, 64, 65, 256, 257, 20_000):
-                compiled(op, fusion.inputs(case, tokens, device="meta") | caches)
+                compiled(op, fusion.inputs(case, min(tokens, most), device="meta") | caches)
             assert counter.frame_count == 2, case.name

@@ -64,7 +64,7 @@ def test_inductor_compiles_once_a_shape_and_past_dynamos_limit_of_eight(monkeypa
     monkeypatch.setattr(
         torch, "compile", lambda f, options, **how: compile(f, backend=counting, **how)
     )
-    adapter = inductor._adapter(lambda x: x + 1)
+    adapter = inductor.adapter(lambda x: x + 1)
 
     for size in range(1, 11):
         assert adapter(torch.zeros(size))().sum() == size

@@ -10,9 +10,10 @@ from torch.nn import functional
 from transformers.integrations import finegrained_fp8
 
 from fusedlib import InputError, Unavailable, ops
-from fusedlib.engine.linear import FORMATS, Fp8Weight, quantize_weight
 from fusedlib.plugins.transformers import FUSIONS, fuse_model
+from fusedlib.reference.formats import Format
 from fusedlib.reference.quant import quantize
+from fusedlib.reference.weights import Weight
 
 ENGINE_FIXTURES = runpy.run_path(str(Path(__file__).parents[1] / "engine" / "conftest.py"))
 family, tiny = ENGINE_FIXTURES["family"], ENGINE_FIXTURES["tiny"]
@@ -78,17 +79,18 @@ def test_the_swap_survives_torch_compile_and_spares_other_models(tiny):
 
 def as_fp8(model, monkeypatch):
     """transformers' FP8 layers, with plain arithmetic in place of the kernel that they download."""
-    format = FORMATS["fp8_per_group"]
+    format = Format("fp8_per_group")
 
     def multiply(x, codes, scales, *_, **__):
         rounded = quantize(x.flatten(0, -2), format).dequantize().view(x.shape)
-        return functional.linear(rounded, Fp8Weight(codes, scales).dequantize(True)).to(x.dtype)
+        return functional.linear(rounded, Weight(codes, scales, "block").dequantize()).to(x.dtype)
 
     monkeypatch.setattr(finegrained_fp8, "fp8_linear", multiply)
     for name, linear in list(model.named_modules()):
         if isinstance(linear, torch.nn.Linear) and "proj" in name:
             layer = finegrained_fp8.FP8Linear(linear.in_features, linear.out_features, (128, 128))
-            layer.weight.data, layer.weight_scale_inv.data = quantize_weight(linear.weight, format)
+            stored = Weight.quantize(linear.weight, "block")
+            layer.weight.data, layer.weight_scale_inv.data = stored[:2]
             model.set_submodule(name, layer.eval().requires_grad_(False))
     return model
 

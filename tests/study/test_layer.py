@@ -1,7 +1,5 @@
 import pytest
 
-from fusedlib.errors import InputError
-from fusedlib.evidence.model_records import CHAIN
 from fusedlib.study.measure import measure
 from fusedlib.study.models import model
 
@@ -25,9 +23,4 @@ def test_the_chain_lies_as_close_to_a_float32_model_as_the_peers_do():
     assert "float32" in logits.baseline
     assert 0 < logits.on.mean_kl[0] < 2 * logits.control.mean_kl[0] < 1e-3
     assert logits.subject.idle == []
-    assert set(run.kernel_hashes) == set(CHAIN)
-
-
-def test_more_tokens_than_the_linear_kernel_takes_are_refused():
-    with pytest.raises(InputError, match="logit_tokens"):
-        measure("decode_layer", parts=["logits"], logit_tokens=65, **SMALL)
+    assert logits.subject.kernel_calls == {"decode_layer": 2 * 4}

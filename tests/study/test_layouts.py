@@ -3,15 +3,15 @@ import pickle
 import pytest
 import torch
 
+from fusedlib.engine.ops import SITES
 from fusedlib.errors import Unavailable
-from fusedlib.ops.catalog import FUSIONS
 from fusedlib.study.benchmarks.layouts import COMPILED, measure_layouts, points
 from fusedlib.study.checks.check import check_one
 
 
-def test_every_fusion_is_timed_in_four_layouts_on_shapes_that_are_no_case_of_its_own():
+def test_each_engine_site_is_timed_in_four_layouts_on_shapes_that_are_no_case_of_its_own():
     found = pickle.loads(pickle.dumps(list(points([3]))))  # as worker processes get them
-    assert len({point.case.name for point in found}) == 4 * len(FUSIONS)
+    assert len({point.case.name for point in found}) == 4 * len(SITES)
     for point in found:
         assert point.case.params not in [case.params for case in point.fusion.cases]
 

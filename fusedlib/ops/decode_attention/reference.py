@@ -33,22 +33,15 @@ def decode_attention(
 
     q and k are rounded to their dtype once, after RoPE. A row of length 0 gives zeros.
     """
-
-    def prepare(x: Tensor, weight: Tensor | None) -> Tensor:
-        wide = x.to(precision)
-        if weight is not None:
-            wide = rms_norm(wide, weight, eps, precision=precision)
-        if positions is not None and table is not None:
-            wide = rotate(positions, wide, table, style)
-        return wide.to(x.dtype)
-
     block_size, kv_heads, head_dim = key_cache.shape[1:]
     if k is not None and v is not None:
         slots = last_slots(block_table, lengths, block_size)
-        write_cache(key_cache, prepare(k, k_weight), slots, k_scale, precision)
+        k = prepare(k, k_weight, eps, positions, table, style, precision)
+        write_cache(key_cache, k, slots, k_scale, precision)
         write_cache(value_cache, v, slots, v_scale, precision)
 
-    queries = prepare(q, q_weight).to(precision).unflatten(1, (kv_heads, -1))
+    q = prepare(q, q_weight, eps, positions, table, style, precision)
+    queries = q.to(precision).unflatten(1, (kv_heads, -1))
     queries = queries * (head_dim**-0.5 if scale is None else scale)
     out = q.new_zeros(q.shape)
     for row, length in enumerate(lengths.tolist()):
@@ -57,6 +50,24 @@ def decode_attention(
             values = read_cache(value_cache, block_table[row], length, v_scale, precision)
             out[row] = ((queries[row] @ keys.mT).softmax(-1) @ values).flatten(0, 1)
     return out
+
+
+def prepare(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    positions: Tensor | None,
+    table: Tensor | None,
+    style: str,
+    precision: torch.dtype,
+) -> Tensor:
+    """q or k after any per-head norm and any rotation, rounded once."""
+    wide = x.to(precision)
+    if weight is not None:
+        wide = rms_norm(wide, weight, eps, precision=precision)
+    if positions is not None and table is not None:
+        wide = rotate(positions, wide, table, style)
+    return wide.to(x.dtype)
 
 
 def last_slots(block_table: Tensor, lengths: Tensor, block_size: int) -> Tensor:

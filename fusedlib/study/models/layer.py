@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from fusedlib.engine import Engine, model_config, model_names
-from fusedlib.engine.linear import Fp8Linear
-from fusedlib.errors import InputError
+from fusedlib.engine.ops import GLUE
 from fusedlib.evidence.model_records import FLASH_ARMS, Logits, Step
-from fusedlib.ops.fp8_linear import KERNEL_TOKENS
+from fusedlib.fusions.fusion import nbytes
+from fusedlib.ops.experts.cases import experts_in_use
 from fusedlib.study.benchmarks.timing import copy_bandwidth
 from fusedlib.study.models.logits import measure_against_float32
 from fusedlib.study.models.model import STEP_CONTEXT, ModelStudy, named_model
@@ -28,19 +28,23 @@ ROUNDS = 20
 
 
 class LayerStudy(ModelStudy):
-    """Its steps add one fusion at a time, and its logits are compared with a float32 model's."""
+    """Its steps add the fusions between the GEMMs one at a time, and then the blocks.
+
+    Its logits come from decode steps, and are compared with a float32 model's.
+    """
 
     @cached_property
     def _step_timers(self) -> list[StepTimer]:
         """Decode steps with a waterfall, then large batches and a prefill chunk without."""
         engine, arms = self.speed_engine, self._speed_arms
-        ops = list(self._on(engine, "auto").items())
+        ops = self._on(engine, "auto")
+        glue = [name for name in GLUE if engine.suits(name)]
         stages = {
-            f"+{name}": engine.arm(dict(ops[: index + 1]), best_peers=True)
-            for index, (name, _) in enumerate(ops[:-1])
+            f"+{name}": engine.arm({n: ops[n] for n in glue[: index + 1]}, best_peers=True)
+            for index, name in enumerate(glue)
         }
         with_flash = partial(engine.arm, best_peers=True, attention="flash")
-        stages |= dict(zip(FLASH_ARMS, (with_flash(), with_flash(dict(ops))), strict=True))
+        stages |= dict(zip(FLASH_ARMS, (with_flash(), with_flash(ops)), strict=True))
         timer = partial(StepTimer, sites=False)
         batches = sorted({min(batch, engine.slots) for batch in (*BATCHES, engine.slots)})
         timers = [timer(arms | stages, batch, STEP_CONTEXT) for batch in batches]
@@ -56,8 +60,9 @@ class LayerStudy(ModelStudy):
         steps = [timer.measure(ROUNDS) for timer in self._step_timers]
         floors = [interleave(parts, ROUNDS) for parts in self._unfusable.values()]
         # Last, since it can leave the GPU slow to start kernels, which would flatter the chain.
-        weights_us = _weight_bytes(self.speed_engine) / copy_bandwidth(7)
+        bandwidth = copy_bandwidth(7)
         for step, parts in zip(steps, floors, strict=False):
+            weights_us = _weight_bytes(self.speed_engine, step.batch) / bandwidth
             measured = {name: median(us) for name, us in parts.items()}
             yield replace(step, floor_us={"weights": weights_us, **measured})
         yield from steps[len(floors) :]
@@ -66,14 +71,12 @@ class LayerStudy(ModelStudy):
         options = self.options
         build = partial(self._cut, options.accuracy_model, FLOAT32_LAYERS, slots=1, context=2048)
         engine = build()
-        prompts, tokens = (4, 9) if engine.device.type == "cpu" else (32, KERNEL_TOKENS)
-        if (tokens := options.logit_tokens or tokens) > KERNEL_TOKENS:
-            raise InputError(f"logit_tokens: fp8_linear's kernel takes at most {KERNEL_TOKENS}")
+        prompts, tokens = (4, 9) if engine.device.type == "cpu" else (32, 64)
         ops = self._on(engine, "triton")
         arms = off_and_on(engine, ops)
         yield measure_against_float32(
             build(quant=None, dtype=torch.float32), arms["on"], arms["off"],
-            prompts=options.logit_prompts or prompts, tokens=tokens,
+            prompts=options.logit_prompts or prompts, tokens=options.logit_tokens or tokens,
         )  # fmt: skip
 
     def _cut(self, name: str, most_layers: int, **settings: Any) -> Engine:
@@ -87,11 +90,16 @@ class LayerStudy(ModelStudy):
         return Engine(named_model(name), **chosen | settings)
 
 
-def _weight_bytes(engine: Engine) -> int:
-    """What a step must read of the dense FP8 layers, whatever its batch."""
-    blocks = [b for layer in engine.decoder.layers for b in (layer.attention, layer.mlp) if b]
-    linears = [x for b in blocks for x in (b.input, b.output) if isinstance(x, Fp8Linear)]
-    return sum(tensor.nbytes for linear in linears for tensor in linear.stored)
+def _weight_bytes(engine: Engine, batch: int) -> int:
+    """What a step must read of the layers' projections, and of uniformly routed experts."""
+    total = 0
+    for layer in engine.decoder.layers:
+        for block in filter(None, (layer.attention, layer.mlp)):
+            total += nbytes(*block.input.weight[:2], *block.output.weight[:2])
+        if routed := layer.experts:
+            in_use = experts_in_use(batch, len(routed.down), routed.routing["top_k"])
+            total += in_use * nbytes(routed.gate_up[0], routed.down[0])
+    return total
 
 
 def _unfusable(engine: Engine, batch: int) -> dict[str, Prepare]:
@@ -100,6 +108,6 @@ def _unfusable(engine: Engine, batch: int) -> dict[str, Prepare]:
     blocks, hidden = [layer.attention for layer in decoder.layers], decoder.embedding[:batch]
     q = hidden.new_empty(len(step.rows), blocks[0].heads, blocks[0].cache.keys.shape[2]).normal_()
     return {
-        "attention": alone(lambda: [step.attend(b.cache, q, b.scale, "triton") for b in blocks]),
+        "attention": alone(lambda: [step.attend(b.cache, q, b.scale) for b in blocks]),
         "head": alone(lambda: decoder.scores(hidden).argmax(-1)),
     }

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig
 
 from fusedlib.engine import Arm, Engine, Ops, fused_ops
-from fusedlib.engine.arm import check_positive
+from fusedlib.engine.loaded import check_positive
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.metrics import Reply
 from fusedlib.evidence.model_records import DECODE_LAYER, Logits, Overhead, Scores, Serving, Step

@@ -10,13 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from fusedlib.engine import checkpoint, shapes
-from fusedlib.engine.arm import Arm, check_positive
 from fusedlib.engine.cache import entry_shape, has_flash
 from fusedlib.engine.decoder import Decoder, check_supported
-from fusedlib.engine.linear import FORMATS
 from fusedlib.engine.runner import PREFILL_BUCKET
-from fusedlib.engine.switches import Ops
-from fusedlib.engine.weights import Weights, available_bytes
+from fusedlib.engine.weights import SCALINGS, Weights, available_bytes
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import FIRST_FIVE
 from fusedlib.reference.formats import round_up
@@ -24,8 +21,14 @@ from fusedlib.reference.formats import round_up
 _SMALLER = "use fewer slots, a shorter context, or seeded weights with layers or tensor_parallel"
 
 
-class Engine:
-    """Loads or seeds a model. `arm` then runs it with chosen fusions on.
+def check_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise InputError(f"{name} must be a positive integer, not {value!r}")
+
+
+class LoadedModel:
+    """Loads or seeds a model.
 
     `model` is a hub name, a folder or a transformers model; or, for seeded weights, a config or
     one of `model_names()`. `quant` is "fp8_per_token", "fp8_per_group", None for unquantised
@@ -49,8 +52,8 @@ class Engine:
     ) -> None:
         check_positive(slots=slots, context=context, chunk=chunk)
         check_positive(layers=layers, tensor_parallel=tensor_parallel)
-        if quant not in ("auto", None, *FORMATS):
-            raise InputError(f"quant must be auto, {', '.join(FORMATS)} or None, not {quant!r}")
+        if quant not in ("auto", None, *SCALINGS):
+            raise InputError(f"quant must be auto, {', '.join(SCALINGS)} or None, not {quant!r}")
         self.device = _check_device(device, dtype, chunk)
         self.slots, self.context, self.chunk = slots, context, chunk
         self.name, self.pretrained, config = _identify(model)
@@ -68,7 +71,7 @@ class Engine:
         self.row_multiple = 4 if on_gpu and self.quant == "fp8_per_group" else 1
         slot_rows = round_up(context + self.row_multiple - 1, PREFILL_BUCKET if on_gpu else 1)
         generator = torch.Generator(self.device).manual_seed(seed)
-        weights = Weights(dtype, FORMATS[self.quant] if self.quant else None, generator)
+        weights = Weights(dtype, SCALINGS.get(self.quant), generator)
 
         if not in_memory:
             with torch.device("meta"):
@@ -89,21 +92,13 @@ class Engine:
         if obstacle and on_gpu:
             self.notes.append(f"No CUDA graphs, so times are mostly the host's: {obstacle}.")
 
-    def arm(
-        self, ops: Ops | None = None, *, best_peers: bool = False, attention: str = "triton"
-    ) -> Arm:
-        """The model with each fusion in `ops` done by its callable; with none, the off arm.
-
-        `best_peers` makes the rest the fastest mix of Inductor's kernels and vLLM's. On a GPU,
-        a decode step's `attention` is "triton", which joins a chain, or PyTorch's "flash".
-        """
-        return Arm(self, ops or {}, best_peers, attention)
+    def suits(self, fusion: str) -> bool:
+        return any(None in layer.obstacles(fusion) for layer in self.decoder.layers)
 
     @cached_property
     def fusions(self) -> list[str]:
         """Those of the first five fusions that can be on together in this model."""
-        layers = self.decoder.layers
-        names = [n for n in FIRST_FIVE if any(None in layer.obstacles(n) for layer in layers)]
+        names = list(filter(self.suits, FIRST_FIVE))
         return [name for name in names if name != "rope" or "qk_norm_rope" not in names]
 
     @cached_property
