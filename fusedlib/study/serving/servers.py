@@ -19,10 +19,11 @@ from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import reserved
 from fusedlib.evidence.fingerprint import built_in_hashes
 from fusedlib.evidence.metrics import Reply
-from fusedlib.evidence.model_records import CHAIN, MODEL_STUDIES, Answer, Scores, Serving, Subject
+from fusedlib.evidence.model_records import MODEL_STUDIES, Answer, Scores, Serving, Subject
 from fusedlib.evidence.privacy import without_paths
 from fusedlib.evidence.run import Environment, Run
 from fusedlib.evidence.workload import WORKLOADS, Request
+from fusedlib.ops import OPS
 from fusedlib.study.environment import environment
 from fusedlib.study.models import gsm8k
 from fusedlib.study.serving import serve_round, take_turns
@@ -73,7 +74,7 @@ def run_study(
     parts = list(dict.fromkeys([parts] if isinstance(parts, str) else parts))
     for part in parts or [""]:
         check_choice("parts", part, PARTS)
-    check_choice("fusion", fusion, tuple(dict.fromkeys([*MODEL_STUDIES, *WORKLOADS, *CHAIN])))
+    check_choice("fusion", fusion, tuple(dict.fromkeys([*MODEL_STUDIES, *WORKLOADS, *OPS])))
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := options.keys() - {option.name for option in fields(ServerOptions)}:
         raise InputError(f"{min(unknown)} is not an option of compare_servers")
