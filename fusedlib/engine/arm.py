@@ -58,9 +58,11 @@ class Arm:
             used = engine.quant == "fp8_per_token" and vllm.available()
             large = "vLLM's SiLU-mul + quant for large batches" if used else "no vLLM"
             self._notes.append(f"Peers between the GEMMs: Inductor, and {large}.")
+        self._attention_used = ""
         if has_flash(engine.device, engine.decoder.embedding.dtype):
             ours = attention == "triton" and engine.decoder.layers[0].attention.cache.suits_triton
             name = "fusedlib's Triton kernel" if ours else "PyTorch's FlashAttention"
+            self._attention_used = "triton" if ours else "flash"
             self._notes.append(f"Decode attention: {name}.")
         self.runner = Runner(
             engine.decoder, self.switches, attention, self.launches, engine.row_multiple,
@@ -72,7 +74,11 @@ class Arm:
         engine, launches = self.engine, self.launches
         fusions = [f for f in self.switches.ops if launches[f] or f not in self._optional]
         calls = {fusion: launches[fusion] for fusion in fusions}
-        return Subject(engine.name, engine.pretrained, fusions, calls, engine.notes + self._notes)
+        return Subject(
+            engine.name, engine.pretrained, fusions, calls, engine.notes + self._notes,
+            baseline="best_peers" if self.switches.best_peers else "unfused",
+            attention=self._attention_used, cuts=engine.cuts,
+        )  # fmt: skip
 
     def warm_up(self) -> None:
         """Compile and capture whatever serving will need."""

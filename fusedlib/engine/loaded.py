@@ -58,9 +58,10 @@ class LoadedModel:
         self.slots, self.context, self.chunk = slots, context, chunk
         self.name, self.pretrained, config = _identify(model)
         check_supported(config, context)
-        self.config, self.notes = shapes.cut(config, layers, tensor_parallel)
+        self.config, self.cuts = shapes.cut(config, layers, tensor_parallel)
+        self.notes = list(self.cuts.values())
         in_memory = isinstance(model, torch.nn.Module)
-        if self.notes and (self.pretrained or in_memory):
+        if self.cuts and (self.pretrained or in_memory):
             raise InputError("layers and tensor_parallel cut seeded models only")
         self.vocab_size: int = self.config.vocab_size
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusedlib.engine.cache import Batch
 from fusedlib.engine.decoder import Decoder
 from fusedlib.engine.switches import Switches
+from fusedlib.kernels.capture import chain_of
 from fusedlib.reference.formats import round_up
 
 PREFILL_BUCKET = 256
@@ -33,7 +34,7 @@ class Graph(Generic[T]):
         gc.disable()  # freeing a dead arm's graphs would spoil this capture
         try:
             with torch.cuda.graph(self._graph, pool):  # type: ignore[arg-type]
-                self._output = call()
+                self._output, self.chain = chain_of(call)
         finally:
             if collecting:
                 gc.enable()

@@ -19,19 +19,21 @@ def model_config(name: str) -> Any:
     return AutoConfig.for_model(**read_config(name))
 
 
-def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, list[str]]:
+def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, dict[str, str]]:
     """A copy of the config with fewer layers or one rank's widths, and a label for each cut."""
-    config, notes = copy.deepcopy(config), []
+    config, cuts = copy.deepcopy(config), {}
     total = config.num_hidden_layers
     if layers is not None and layers != total:
         if layers > total:
             raise InputError(f"layers is {layers}, but the model has only {total}")
         config.num_hidden_layers = layers
-        notes.append(f"Only the first {layers} of {total} layers.")
+        cuts["fewer layers"] = f"Only the first {layers} of {total} layers."
     if tensor_parallel > 1:
         _shard(config, tensor_parallel)
-        notes.append(f"One rank's shapes at tensor parallel {tensor_parallel}, with no all-reduce.")
-    return config, notes
+        cuts["one rank"] = (
+            f"One rank's shapes at tensor parallel {tensor_parallel}, with no all-reduce."
+        )
+    return config, cuts
 
 
 def _shard(config: Any, ranks: int) -> None:

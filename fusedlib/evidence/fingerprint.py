@@ -34,6 +34,12 @@ _READ_BY_TRITON = re.compile(r"tl\.(?!tensor|tuple)")
 _LOOSE = "<module>"
 
 
+def executed(calls: Iterable[tuple[str, str]]) -> list[str]:
+    """What to fingerprint for these keys of `ops.calls`."""
+    names = {"reference": "{}/reference", "aiter": "aiter"}
+    return [name for op, backend in calls for name in (op, names.get(backend, op).format(op))]
+
+
 def built_in_hashes(names: Iterable[str]) -> dict[str, str]:
     """The fingerprint of each of these that is fusedlib's own."""
     return {name: found for name in names if (found := built_in_hash(name))}

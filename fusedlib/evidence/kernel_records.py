@@ -85,7 +85,7 @@ class Bench:
 
 
 @dataclass(frozen=True)
-class Chain:
+class LaunchCount:
     """fusedlib's launches in one CUDA graph, and how many use programmatic dependent launch."""
 
     early: int

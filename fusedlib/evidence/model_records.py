@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
-from fusedlib.evidence.kernel_records import check_samples
+from fusedlib.evidence.kernel_records import LaunchCount, check_samples
 
 FIRST_FIVE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
 """The fusions of the pull requests, which the study "all" switches on."""
@@ -17,8 +18,6 @@ MODEL_STUDIES = ("all", DECODE_LAYER)
 MAX_KL = 1000.0
 """Also stands for NaN and infinite logits, which a run file cannot hold."""
 
-_CUTS = {"Only the first": "fewer layers", "One rank": "one rank"}
-
 
 @dataclass(frozen=True)
 class Subject:
@@ -31,20 +30,20 @@ class Subject:
     kernel_calls: dict[str, int]
     """Real kernel launches in the on arm, by fusion. 0 means "kernel not exercised"."""
     notes: list[str] = field(default_factory=list)
-    """Cuts to the model (fewer layers, one rank's shapes) and layers left unfused, with why."""
+    """Remarks for readers, such as the layers that were left unfused, with why."""
     failure: str = ""
     """The fault that ended the study early, if one did."""
+    baseline: Literal["unfused", "best_peers", "server"] = "unfused"
+    """The off arm: the embedded engine's plain path or best mix of peers, or a real server."""
+    attention: str = ""
+    """The embedded engine's decode attention on a GPU: "triton" or "flash"."""
+    cuts: dict[str, str] = field(default_factory=dict)
+    """How the model was made smaller: "fewer layers" and "one rank", each with its details."""
 
     @property
     def idle(self) -> list[str]:
         """The fusions whose kernel never ran."""
         return [name for name in self.fusions if not self.kernel_calls.get(name)]
-
-    @property
-    def cuts(self) -> dict[str, str]:
-        """The note on each cut to the model, under its short name."""
-        starts = _CUTS.items()
-        return {name: n for start, name in starts for n in self.notes if n.startswith(start)}
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,8 @@ class Step:
     """The parts of the fastest step that the memory allows: weights, attention and head."""
     prefill: bool = False
     """The step is not a decode step, but one chunk of `context` prompt tokens."""
+    chain: LaunchCount | None = None
+    """fusedlib's launches in the on arm's graph."""
 
     def __post_init__(self) -> None:
         _check_arms(self.us)

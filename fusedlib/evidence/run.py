@@ -10,12 +10,13 @@ from fusedlib.errors import InputError
 from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.fingerprint import built_in_hash
 from fusedlib.evidence.kernel_records import Bench, Check
+from fusedlib.evidence.migration import from_format_1
 from fusedlib.evidence.model_records import Answer, Logits, Overhead, Scores, Serving, Step
 from fusedlib.evidence.privacy import without_paths
 from fusedlib.evidence.served_records import Served
 from fusedlib.paths import recorded_folders
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Run:
     """A fusion's name, or "all" for a model with every fusion that applies to it."""
     environment: Environment
     kernel_hashes: dict[str, str]
-    """The fingerprint of each kernel that the run exercised."""
+    """The fingerprint of each op and adapter that the run executed."""
     checks: list[Check] = field(default_factory=list)
     bench: Bench | None = None
     steps: list[Step] = field(default_factory=list)
@@ -107,9 +108,10 @@ def load_run(path: str | Path) -> Run:
     text = read_text(Path(path))
     try:
         version = msgspec.json.decode(text, type=_Header).format
-        if version != FORMAT:
-            raise InputError(f"{path}: run format {version}; this fusedlib reads format {FORMAT}")
-        return msgspec.json.decode(text, type=Run)
+        if not 1 <= version <= FORMAT:
+            raise InputError(f"{path}: run format {version}; this fusedlib reads 1 to {FORMAT}")
+        run = msgspec.json.decode(text, type=Run)
+        return from_format_1(run) if version == 1 else run
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path}: damaged, or not a fusedlib run file: {error}") from None
 

@@ -201,6 +201,7 @@ class Summary:
         steps = [
             {"fusion": study.fusion, "batch": step.batch, **asdict(step.subject)}
             | {"context": step.context, "prefill": step.prefill}
+            | {"chain": step.chain and asdict(step.chain)}
             | {"floor_us": sum(step.floor_us.values()) or None}
             | _origin(study.runs["steps"])
             | _times({OURS: median(step.us["on"]), "best_peers": median(step.us["off"])})

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fusedlib.evidence.kernel_records import Chain
+from fusedlib.evidence.kernel_records import LaunchCount
 
 Result = TypeVar("Result")
 _last: dict[int, tuple[int, int] | None] = {}
@@ -18,7 +18,7 @@ links: ContextVar[list[tuple[str, bool]] | None] = ContextVar("links", default=N
 """Inside `chain_of`, each launch: its kernel's name, and whether it starts early."""
 
 
-def chain_of(call: Callable[[], Result]) -> tuple[Result, Chain]:
+def chain_of(call: Callable[[], Result]) -> tuple[Result, LaunchCount]:
     """Run `call`, which a CUDA graph captures, and count its launches that use PDL."""
     found: list[tuple[str, bool]] = []
     token = links.set(found)
@@ -27,7 +27,9 @@ def chain_of(call: Callable[[], Result]) -> tuple[Result, Chain]:
     finally:
         links.reset(token)
     late = [name for name, early in found[1:] if not early]  # the first has nothing to follow
-    return result, Chain(sum(early for _, early in found), len(found), list(dict.fromkeys(late)))
+    return result, LaunchCount(
+        sum(early for _, early in found), len(found), list(dict.fromkeys(late))
+    )
 
 
 def capturing(x: Tensor) -> bool:

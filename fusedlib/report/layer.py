@@ -157,6 +157,13 @@ class LayerView:
         for study in self._studies:
             subjects = {tuple(s.subject.notes): s.subject for s in study.records("steps")}
             proofs += [Caption((Mark(study.model), f": {proof(s)}.")) for s in subjects.values()]
+            for step in study.records("steps"):
+                if chain := step.chain:
+                    counted = Caption((Mark(study.model), f", batch {step.batch}: {chain}."))
+                    if chain.early and chain.breaks:
+                        yield counted
+                    else:
+                        proofs.append(counted)
         yield Folded("Kernel calls, and how each model was cut", proofs)
         yield from self._provenance()
 

@@ -10,11 +10,10 @@ import torch
 from fusedlib import peers
 from fusedlib.arguments import check_choice, count
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.fingerprint import built_in_hashes, executed
 from fusedlib.evidence.kernel_records import OURS, Bench, Check
 from fusedlib.evidence.model_records import (
     DECODE_LAYER,
-    FIRST_FIVE,
     Logits,
     Overhead,
     Scores,
@@ -23,6 +22,7 @@ from fusedlib.evidence.model_records import (
 )
 from fusedlib.evidence.run import Run
 from fusedlib.fusions import Case, Fusion
+from fusedlib.ops import calls
 from fusedlib.ops.dispatch import BACKENDS
 from fusedlib.study.benchmarks.bench import ROUNDS, TOKENS, Point, bench, host_cost
 from fusedlib.study.benchmarks.timing import copy_bandwidth
@@ -148,6 +148,13 @@ class Study:
         return kind(self.run.fusion, ModelOptions(seed=options.seed, **chosen), self.ops)
 
     def take(self, part: str) -> None:
+        before = calls.copy()
+        try:
+            self._take(part)
+        finally:
+            self._exercised(*executed(calls - before))
+
+    def _take(self, part: str) -> None:
         if part == "check":
             checks = self._check()
             plain = [found for found in checks if found.input == PLAIN.name]
@@ -164,18 +171,14 @@ class Study:
                 self._require_gpu()
             for record in self._records(part):
                 getattr(self.run, _LISTS[type(record)]).append(record)
-                if self.ops is None:
-                    self._exercised(
-                        *(n for n, calls in record.subject.kernel_calls.items() if calls)
-                    )
-                if part in ("step", "serving") and set(record.subject.fusions) - set(FIRST_FIVE):
-                    self._exercised("decode_attention")
+                launched = [name for name, times in record.subject.kernel_calls.items() if times]
+                self._exercised("engine", *(launched if self.ops is None else ()))
 
     def _check(self) -> list[Check]:
         options = self.options
         kernels = backend_kernels(self.fusion, [options.backend] if options.backend else BACKENDS)
         cases, tokens = self._checked_sizes()
-        self._exercised(self.fusion.name)
+        self._exercised(self.fusion.name, f"{self.fusion.name}/reference")
         with gpu_turn(timed=False):
             return check(
                 self.fusion, kernels, cases, default_device(), tokens, self.dtype, options.seed,
@@ -200,7 +203,6 @@ class Study:
         points = self._points({OURS: self._timed_form()})
         timings = bench(points, self.options.jobs)
         host = host_cost(points[0])
-        self._exercised(self.fusion.name)
         self.run.environment.versions.update(peers.versions())
         return Bench(self._copy_bandwidth(), timings, host)
 
@@ -231,5 +233,5 @@ class Study:
         if self.run.environment.interpreted:
             raise Unavailable("TRITON_INTERPRET is set, and interpreter time is not speed")
 
-    def _exercised(self, *fusions: str) -> None:
-        self.run.kernel_hashes.update({n: h for n in fusions if (h := built_in_hash(n))})
+    def _exercised(self, *names: str) -> None:
+        self.run.kernel_hashes.update(built_in_hashes(names))

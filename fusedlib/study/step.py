@@ -107,8 +107,10 @@ class StepTimer:
         us = interleave(self._steps, rounds)
         sites = map(median, interleave(self._sites, rounds).values()) if self._sites else ()
         unfused, fused = list(sites) or (None, None)
-        subject = self.on.subject()
-        return Step(subject, self.batch, self.context, us, unfused, fused, prefill=self.prefill)
+        return Step(
+            self.on.subject(), self.batch, self.context, us, unfused, fused, prefill=self.prefill,
+            chain=self._steps["on"](0).chain,
+        )  # fmt: skip
 
 
 def measure_overhead(engine: Engine, *, batch: int = 32, context: int = 1024) -> Overhead:

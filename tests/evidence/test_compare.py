@@ -67,7 +67,7 @@ def test_a_prefill_does_not_hide_the_decode_step_of_its_size():
 
 def test_another_dtype_or_cut_of_the_model_is_not_the_same_measurement():
     def cut(layers):
-        about = replace(subject(), notes=[f"Only the first {layers} of 40 layers."])
+        about = replace(subject(), cuts={"fewer layers": f"Only the first {layers} of 40 layers."})
         return run(steps=[step(100 * layers, about)], serving=[serving(1 / layers, about)])
 
     for a, b in ((cut(4), cut(8)), (BASE, replace(BASE, setup="float32"))):

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from fusedlib.evidence.kernel_records import LaunchCount
 from fusedlib.evidence.summary import Summary
 from fusedlib.report.layer import LayerView
 from fusedlib.report.summary import summary_document
@@ -18,7 +19,7 @@ def summary():
     floor = {"weights": 500, "attention": 150, "head": 50}
     us = {arm: samples(median) for arm, median in MEDIANS.items()}
     decode = replace(step(800, about, 8), us=us, floor_us=floor)
-    cut = replace(about, notes=["Only the first 8 of 40 layers."])
+    cut = replace(about, cuts={"fewer layers": "Only the first 8 of 40 layers."})
     steps = [decode, step(900, cut, 256), replace(step(1100, about, 1), prefill=True)]
     return Summary([run(fusion="decode_layer", steps=steps)])
 
@@ -39,6 +40,15 @@ def test_the_answer_names_the_size_at_which_we_do_worst(summary):
 
 def test_the_controls_show_the_gain_with_flash_attention_and_the_launch_latency(summary):
     assert "| 8 | 1.250x | 1.100x | +100 | 1.35 |" in LayerView(summary).controls().markdown()
+
+
+def test_a_broken_chain_is_reported_with_the_kernel_that_it_held_up():
+    broken = replace(step(800, subject(), 8), chain=LaunchCount(5, 7, ["gemv_kernel"]))
+    summary = Summary([run(fusion="decode_layer", steps=[broken])])
+    assert "broken in 1 place, before gemv_kernel" in " ".join(
+        LayerView(summary).steps().text().split()
+    )
+    assert summary.to_json()["steps"][0]["chain"]["early"] == 5
 
 
 def test_a_layouts_run_has_a_row_for_each_op_and_size():

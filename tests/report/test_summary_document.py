@@ -53,7 +53,7 @@ def test_what_limits_a_result_is_said_beside_it():
 
 def test_the_engines_cuts_are_named_beside_the_model():
     config = transformers.LlamaConfig(num_hidden_layers=4)
-    cut = replace(subject(), notes=shapes.cut(config, 2, 2)[1])
+    cut = replace(subject(), cuts=shapes.cut(config, 2, 2)[1])
     assert "(seeded weights, fewer layers, one rank)" in markdown(run(steps=[step(990, cut)]))
 
 
@@ -70,7 +70,7 @@ def test_real_servers_are_not_called_the_embedded_engine():
 
 
 def test_a_runs_details_tell_a_prefill_and_a_cut_model_from_the_whole_models_step():
-    cut = replace(subject(), notes=["Only the first 8 of 40 layers."])
+    cut = replace(subject(), cuts={"fewer layers": "Only the first 8 of 40 layers."})
     steps = [step(900, batch=1), step(900, cut, 64), replace(step(900, batch=1), prefill=True)]
     text = Document(run_blocks(run(steps=steps), False)).markdown()
     assert row(text, "prefill | 1,024")

@@ -114,3 +114,10 @@ def test_with_no_gpu_timing_is_skipped_with_the_reason():
     run = fl.measure("rope", reference.rope, parts=["bench", "step"])
     assert run.skipped == dict.fromkeys(["bench", "step"], "timing needs a GPU")
     assert "timing needs a GPU" in str(run)
+
+
+def test_a_run_fingerprints_all_that_it_executed_and_says_what_its_off_arm_was():
+    sizes = {"logit_prompts": 1, "logit_tokens": 2, "model": "tiny-Qwen3"}
+    run = fl.measure("qk_norm_rope", parts=["logits"], backend="triton", **sizes)
+    assert run.kernel_hashes.keys() == {"engine", "qk_norm_rope", "qk_norm_rope/reference"}
+    assert (run.stale, run.logits[0].subject.baseline) == (False, "unfused")

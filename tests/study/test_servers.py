@@ -82,7 +82,10 @@ def test_a_faster_server_is_a_gain_counted_in_tokens_with_no_prompt_sent_twice(
     off = serving.runs["off"][0]
     assert (off["total_input_tokens"], off["total_output_tokens"]) == (36, 18)
     assert off["mean_tpot_ms"] == pytest.approx(off["mean_itl_ms"] * 2 / 5)  # 3 chunks, 6 tokens
-    assert (serving.subject.kernel_calls, list(run.kernel_hashes)) == ({"rope": 7}, ["rope"])
+    assert (serving.subject.kernel_calls, list(run.kernel_hashes)) == (
+        {"rope": 7},
+        ["rope", "vllm", "sglang"],
+    )
     assert (
         Summary([run]).models[0].serving_verdicts[0].metrics["output_throughput"].finding
         == "better"

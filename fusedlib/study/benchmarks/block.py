@@ -15,7 +15,7 @@ from fusedlib import ops
 from fusedlib.arguments import count
 from fusedlib.errors import FusedlibError, InputError, Unavailable
 from fusedlib.evidence.files import reserved
-from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.fingerprint import built_in_hashes
 from fusedlib.evidence.kernel_records import OURS, Bench, Timing
 from fusedlib.evidence.run import Run
 from fusedlib.reference.rope_table import rope_table
@@ -122,7 +122,7 @@ def measure_block(
         with gpu_turn(timed=True):
             bench = Bench(copy_bandwidth(15), timings)
         made = environment(command or f"measure_block(FusionPass().options, {sizes})", 0)
-        run = Run(NAME, made, {name: str(built_in_hash(name)) for name in SITES}, bench=bench)
+        run = Run(NAME, made, built_in_hashes(["compile", *SITES]), bench=bench)
         if out:
             run.save(out)
     return run

@@ -11,7 +11,7 @@ import torch
 from fusedlib.arguments import count
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.files import reserved
-from fusedlib.evidence.fingerprint import built_in_hash
+from fusedlib.evidence.fingerprint import built_in_hashes
 from fusedlib.evidence.kernel_records import COMPILED, LAYOUTS, OURS, Bench
 from fusedlib.evidence.run import Run
 from fusedlib.fusions.fusion import Case
@@ -52,9 +52,7 @@ def measure_layouts(
         with gpu_turn(timed=True):
             measured = Bench(copy_bandwidth(ROUNDS), timings)
         made = environment(command or f"measure_layouts({sizes})", 0)
-        run = Run(
-            LAYOUTS, made, {name: str(built_in_hash(name)) for name in _SHAPES}, bench=measured
-        )
+        run = Run(LAYOUTS, made, built_in_hashes(_SHAPES), bench=measured)
         if out:
             run.save(out)
     return run

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from fusedlib.engine.checkpoint import load_config
 from fusedlib.engine.shapes import cut
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.fingerprint import built_in_hashes
+from fusedlib.evidence.fingerprint import built_in_hashes, executed
 from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE, Logits, Scores, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served
@@ -48,10 +48,11 @@ class VllmStudy:
         )
         folder = Path(self.path)
         self.pretrained = not folder.is_dir() or any(folder.glob("*.safetensors"))
-        self.config, self.notes = cut(
+        self.config, self.cuts = cut(
             load_config(self.path), options.layers, options.tensor_parallel
         )
-        if self.notes:
+        self.notes = list(self.cuts.values())
+        if self.cuts:
             if self.pretrained:
                 raise InputError("layers and tensor_parallel cut only a model with random weights")
             self.config.save_pretrained(scratch)
@@ -118,10 +119,11 @@ class VllmStudy:
         launches = self.switches.launches(ran)
         subject = Subject(
             self.name, self.pretrained, list(launches), launches,
-            self.notes + arms.log.splitlines(), failure=arms.failure,
+            self.notes + arms.log.splitlines(), failure=arms.failure, baseline="server",
+            cuts=self.cuts,
         )  # fmt: skip
         self.run.served.append(Served(f"vllm {vllm.__version__}", subject, memory=arms.memory))
-        self.run.kernel_hashes.update(built_in_hashes(["vllm", *launches, *(op for op, _ in ran)]))
+        self.run.kernel_hashes.update(built_in_hashes(["vllm", *launches, *executed(ran)]))
 
     @property
     def served(self) -> Served:

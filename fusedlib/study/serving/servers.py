@@ -37,6 +37,8 @@ PARTS = ("serving", "gsm8k")
 _FRESH_TOKENS = 4
 _WARM_UP_TOKENS = 16
 
+_PLUGINS = ("vllm", "sglang")
+
 
 def compare_servers(
     off: str,
@@ -182,6 +184,8 @@ class _Study:
             for index, workload in enumerate(self.workloads if self.runs else [])
         ]
         ran = [name for name, calls in subject.kernel_calls.items() if calls]
+        if ran:  # a URL does not say whose plugin it was
+            ran += [name for name in _PLUGINS if name in self.servers["on"].shown] or _PLUGINS
         self.run = replace(
             self.run,
             serving=serving,
@@ -198,7 +202,7 @@ class _Study:
         if not calls:
             notes.append("kernel calls were not counted")
         model = self.secrets.hide(without_paths(str(self.servers["off"].client.model)))
-        return Subject(model, self.pretrained, list(calls), calls, notes, self.failure)
+        return Subject(model, self.pretrained, list(calls), calls, notes, self.failure, "server")
 
     @contextmanager
     def _up(self, arm: str) -> Iterator[Client]:
