@@ -173,6 +173,16 @@ def read_norm(module: Any) -> Norm:
     return Norm(module.weight.data, module.variance_epsilon)
 
 
+def head_norms(attention: Any) -> tuple[Norm | None, Norm | None]:
+    q, k = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+    return q and read_norm(q), k and read_norm(k)
+
+
+def scales_of(module: Any, weight: str) -> Tensor | None:
+    found = (getattr(module, f"{weight}_{name}", None) for name in ("scale_inv", "scale"))
+    return next((scales.data for scales in found if scales is not None), None)
+
+
 def scaled(values: Tensor, scales: Tensor | None, block: Any, bias: Tensor | None = None) -> Weight:
     """An engine's [..., N, K] values and their scales, as views.
 

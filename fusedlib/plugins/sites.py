@@ -20,6 +20,12 @@ class Left(Exception):
     """A site stays unfused. The message says why."""
 
 
+def leave_if(reasons: dict[str, object]) -> None:
+    for reason, holds in reasons.items():
+        if holds:
+            raise Left(reason)
+
+
 class Report(list[Site]):
     @property
     def fused(self) -> list[Site]:

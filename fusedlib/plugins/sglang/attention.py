@@ -55,7 +55,7 @@ def qk_norm_rope(layer: Any, backend: str) -> bool:
         )  # fmt: skip
         return qkv.split([layer.q_size, layer.kv_size, layer.kv_size], -1)
 
-    def qwen3(positions: Tensor, hidden_states: Any, forward_batch: Any) -> Any:
+    def qwen3(positions: Tensor, hidden_states: Any, forward_batch: Any = None) -> Any:
         return split(layer.qkv_proj(hidden_states)[0], positions)
 
     def qwen3_moe(qkv: Tensor, positions: Tensor, forward_batch: Any) -> Any:
@@ -64,7 +64,7 @@ def qk_norm_rope(layer: Any, backend: str) -> bool:
     def glm4_moe(positions: Tensor, hidden_states: Any, forward_batch: Any) -> Any:
         if not len(hidden_states[0] if isinstance(hidden_states, tuple) else hidden_states):
             return hidden_states, forward_batch, None
-        return None, forward_batch, (*qwen3(positions, hidden_states, None), forward_batch)
+        return None, forward_batch, (*qwen3(positions, hidden_states), forward_batch)
 
     for owner, method, hook in (
         ("Qwen3Attention", "forward_prepare_native", qwen3),

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.layer_boundary import get_attn_tp_context
-from sglang.srt.utils.aiter import use_aiter
+from sglang.srt.utils import is_hip
 from torch import Tensor
 
 from fusedlib.ops.rms_norm_quant import rms_norm_quant as fused_rms_norm_quant
@@ -13,6 +14,7 @@ from fusedlib.plugins.layers import Slot, around, check_plain_norms, definer, ho
 from fusedlib.plugins.sites import Left
 from fusedlib.reference.formats import Quantized
 
+FP8_LINEARS = ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8")
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Glm4Moe", "DeepseekV2")
 """Their decoder layers do not change a norm's output in place on its way to the linear layer."""
 _CONSUMERS = {
@@ -103,9 +105,17 @@ def _with_scale(options: dict[str, Any], linear: Any) -> dict[str, Any]:
     return dict(options, scale=linear.input_scale if options["quant"] == "fp8_static" else None)
 
 
+def use_aiter() -> bool:
+    return bool(is_hip() and envs.SGLANG_USE_AITER.get())
+
+
+def quant_method(layer: Any) -> Any:
+    return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+
+
 def _format(linear: Any) -> dict[str, Any]:
-    method: Any = getattr(linear, "scheme", None) or getattr(linear, "quant_method", None)
-    if type(method).__name__ not in ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8"):
+    method = quant_method(linear)
+    if type(method).__name__ not in FP8_LINEARS:
         raise Left("the linear layer after it is not FP8")
     others = ("use_marlin", "use_mxfp8", "block_fp8_as_mxfp8")
     if use_aiter() or any(getattr(method, name, False) for name in others):

@@ -10,34 +10,42 @@ from fusedlib.ops.grouped_topk import grouped_topk as fused_grouped_topk
 from fusedlib.plugins.sites import Left
 
 
-def grouped_topk(layer: Any, backend: str) -> bool:
-    if not isinstance(layer, topk.TopK):
-        return False
-    config = layer.topk_config
-    grouped, factor = config.use_grouped_topk, config.routed_scaling_factor
-    scoring = "sigmoid" if grouped and config.correction_bias is not None else config.scoring_func
-    runner = config.runner_backend
-    if config.output_format == topk.TopKOutputFormat.BYPASSED or (
-        runner is not None and runner.is_flashinfer_trtllm_routed()
-    ):
-        raise Left("its MoE kernel has routing of its own; choose another --moe-runner-backend")
+def routing(config: Any) -> dict[str, Any]:
+    """The keywords of the op that choose the routed experts, from a `TopKConfig`."""
+    grouped, bias = config.use_grouped_topk, config.correction_bias
+    scoring = "sigmoid" if grouped and bias is not None else config.scoring_func
     if config.custom_routing_function is not None or scoring not in ("softmax", "sigmoid"):
         raise Left("it has a routing rule of its own")
     if config.num_shared_topk_slots and not grouped:
         raise Left("it has shared experts but no groups")
-    scaled = topk.is_routed_scaling_factor_fused_in_topk(config)
-    routed = config.top_k - config.num_shared_topk_slots
+    return {
+        "top_k": config.top_k - config.num_shared_topk_slots,
+        "scoring": scoring,
+        "bias": bias if bias is None else bias.data,
+        "num_groups": config.num_expert_group if grouped else 1,
+        "topk_groups": config.topk_group if grouped else 1,
+        "renormalize": config.renormalize,
+    }
+
+
+def grouped_topk(layer: Any, backend: str) -> bool:
+    if not isinstance(layer, topk.TopK):
+        return False
+    config = layer.topk_config
+    factor, runner = config.routed_scaling_factor, config.runner_backend
+    if config.output_format == topk.TopKOutputFormat.BYPASSED or (
+        runner is not None and runner.is_flashinfer_trtllm_routed()
+    ):
+        raise Left("its MoE kernel has routing of its own; choose another --moe-runner-backend")
+    keywords, scaled = routing(config), topk.is_routed_scaling_factor_fused_in_topk(config)
     shared_weight = topk.fused_shared_expert_weight(
         routed_scaling_factor=factor, fused_in_topk=scaled
     )
 
     def route(hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool) -> Any:
         return fused_grouped_topk(
-            gating_output, top_k=routed, scoring=scoring, bias=config.correction_bias,
-            num_groups=config.num_expert_group if grouped else 1,
-            topk_groups=config.topk_group if grouped else 1, renormalize=renormalize,
-            scale=factor if scaled and factor else 1.0, num_shared=topk - routed,
-            shared_weight=shared_weight, backend=backend,
+            gating_output, **keywords, scale=factor if scaled and factor else 1.0,
+            num_shared=topk - keywords["top_k"], shared_weight=shared_weight, backend=backend,
         )  # fmt: skip
 
     # A copy, since the experts read the original to learn whether the factor is still to apply.

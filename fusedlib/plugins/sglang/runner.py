@@ -1,4 +1,4 @@
-"""The hooks that go through SGLang's registry: on loading, a step and choosing experts."""
+"""The hooks that go through SGLang's registry: on start-up, a step and choosing experts."""
 
 import logging
 import pkgutil
@@ -8,15 +8,22 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from fusedlib.errors import Unavailable
+from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.ops import calls
+from fusedlib.plugins import random_weights
 from fusedlib.plugins.layers import hook_model
+from fusedlib.plugins.rules import refusal
 from fusedlib.plugins.sglang import attention, quant, routing
+from fusedlib.plugins.sglang.decode import Decode, check_config
+from fusedlib.plugins.sites import Report
 from fusedlib.plugins.switches import Switches
 
 logger = logging.getLogger("sglang.fusedlib")
 
 LOAD_MODEL = "sglang.srt.model_executor.model_runner.ModelRunner.load_model"
 FORWARD = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
+INIT_GRAPHS = "sglang.srt.model_executor.model_runner.ModelRunner.init_cuda_graphs"
+DUMMY_WEIGHTS = "sglang.srt.model_loader.loader.initialize_dummy_weights"
 SELECT_EXPERTS = "sglang.srt.layers.moe.topk.select_experts"
 HOOKS = {
     "rms_norm_quant": quant.rms_norm_quant,
@@ -38,6 +45,17 @@ def install(switches: Switches) -> None:
     }
     if "grouped_topk" in switches.fusions:
         hooks[SELECT_EXPERTS] = routing.select_experts
+    if DECODE_LAYER in switches.fusions:
+        hooks[INIT_GRAPHS] = partial(init_graphs, switches.backend)
+    _register(hooks)
+
+
+def fill_dummy_weights() -> None:
+    """Make `--load-format dummy` give weights on which the model routes like a trained one."""
+    _register({DUMMY_WEIGHTS: lambda _, model: random_weights.fill(model)})
+
+
+def _register(hooks: dict[str, Any]) -> None:
     for target, hook in hooks.items():
         try:
             pkgutil.resolve_name(target)  # the registry only logs a path that it cannot find
@@ -47,12 +65,24 @@ def install(switches: Switches) -> None:
 
 
 def load_model(switches: Switches, original: Any, runner: Any) -> None:
+    if DECODE_LAYER in switches.fusions:
+        check_config(runner.model_config)
     original(runner)
     report = hook_model(runner.model, HOOKS, switches)
     if not runner.is_draft_worker:  # a draft model may lack what its target has
-        switches.require((site.fusion for site in report.fused), report)
+        _require(switches, report)
         switches.publish()
-        runner.fusedlib_hooked = report
+        if report:
+            runner.fusedlib_hooked = report
+
+
+def init_graphs(backend: str, original: Any, runner: Any, *args: Any, **kwargs: Any) -> None:
+    decode = Decode(runner, backend)
+    original(runner, *args, **kwargs)
+    share, finding = decode.check()
+    if share > 1:
+        raise refusal(finding)
+    logger.info("fusedlib is on: %s\n%s", decode.chain.summary(), finding)
 
 
 def forward(switches: Switches, original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +94,11 @@ def forward(switches: Switches, original: Any, runner: Any, *args: Any, **kwargs
     mode = (args[0] if args else kwargs["forward_batch"]).forward_mode
     if "fusedlib_hooked" in vars(runner) and (mode.is_decode() or mode.is_target_verify()):
         report = vars(runner).pop("fusedlib_hooked").launched(calls, _BYPASSED)
-        switches.require((site.fusion for site in report.fused), report)
+        _require(switches, report)
         logger.info("fusedlib:\n%s", report)
     return output
+
+
+def _require(switches: Switches, report: Report) -> None:
+    """`decode_layer` has a check of its own."""
+    switches.require([DECODE_LAYER, *(site.fusion for site in report.fused)], report)

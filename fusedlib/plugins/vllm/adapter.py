@@ -14,9 +14,17 @@ from vllm.platforms import current_platform
 
 from fusedlib import layers
 from fusedlib.ops.rms_norm_quant import rms_norm
-from fusedlib.plugins.chain import ATTENTION, Adapter, Block, read_norm, scaled
+from fusedlib.plugins.chain import (
+    ATTENTION,
+    Adapter,
+    Block,
+    head_norms,
+    read_norm,
+    scaled,
+    scales_of,
+)
 from fusedlib.plugins.layers import is_rotary, rope_inputs
-from fusedlib.plugins.sites import Left
+from fusedlib.plugins.sites import Left, leave_if
 from fusedlib.plugins.vllm import hooks
 from fusedlib.reference.weights import Norm, Weight
 
@@ -59,7 +67,7 @@ class VllmAdapter(Adapter):
         biased = linear.bias is not None and not (split_input and linear.tp_rank)
         block = linear.weight_block_size if kernel in _BLOCK_FP8 else None
         return scaled(
-            values, _scales(linear, "weight"), block, linear.bias.data if biased else None
+            values, scales_of(linear, "weight"), block, linear.bias.data if biased else None
         )
 
     def attention(self, module: Any, norm: Norm, multiplier: float) -> layers.Attention:
@@ -83,19 +91,15 @@ class VllmAdapter(Adapter):
             "its cache has a scale for each head": fp8 and attn._k_scale.numel() > 1,
             f"its heads have {attn.head_size} channels": not 16 <= attn.head_size <= 256,
         }
-        _leave_if(unknown)
+        leave_if(unknown)
         if self.transformers:
             table, style = self._table, "neox"
         else:
             read_table, style = rope_inputs(module.rotary_emb)
             table = read_table()
-        q_norm, k_norm = (
-            read_norm(getattr(module, name)) if hasattr(module, name) else None
-            for name in ("q_norm", "k_norm")
-        )
         return layers.Attention(
             norm, self.weight(module.qkv_proj), self.weight(module.o_proj), attn.num_heads,
-            attn.num_kv_heads, attn.impl.scale, table, style, q_norm, k_norm, multiplier,
+            attn.num_kv_heads, attn.impl.scale, table, style, *head_norms(module), multiplier,
         )  # fmt: skip
 
     @cached_property
@@ -126,12 +130,12 @@ class VllmAdapter(Adapter):
             "its activation is not plain SwiGLU": not swiglu,
             "its shared experts are stored among the routed ones": merged,
         }
-        _leave_if(unknown)
+        leave_if(unknown)
         routing = hooks.routing(runner.router)
         routing["scale"] *= runner.routed_scaling_factor  # vLLM may scale the output instead
         block = getattr(method, "moe_block_shape", getattr(routed, "weight_block_size", None))
         gate_up, down = (
-            scaled(getattr(routed, name).data, _scales(routed, name), block)
+            scaled(getattr(routed, name).data, scales_of(routed, name), block)
             for name in ("w13_weight", "w2_weight")
         )
         if down.values.shape[1] != len(norm.weight):
@@ -185,14 +189,3 @@ class VllmAdapter(Adapter):
                         )
                     undo.callback(delattr, part, "forward")
             yield
-
-
-def _scales(module: Any, weight: str) -> Tensor | None:
-    found = (getattr(module, f"{weight}_{name}", None) for name in ("scale_inv", "scale"))
-    return next((scales.data for scales in found if scales is not None), None)
-
-
-def _leave_if(reasons: dict[str, Any]) -> None:
-    for reason, holds in reasons.items():
-        if holds:
-            raise Left(reason)
