@@ -11,7 +11,7 @@ from fusedlib.study import measure as study
 from fusedlib.study.checks.check import Kernel
 
 
-class Result(Run):
+class LiveRun(Run):
     live = True
 
     @property
@@ -41,7 +41,7 @@ class Result(Run):
         return self.document().html()
 
 
-def measure(fusion: str | Fusion, kernel: Kernel | str | None = None, **options: Any) -> Result:
+def measure(fusion: str | Fusion, kernel: Kernel | str | None = None, **options: Any) -> LiveRun:
     """Check and time a fusion, and study a model with it off and on.
 
     fusion: a built-in one's name, a `Fusion`, or "module:NAME".
@@ -49,10 +49,10 @@ def measure(fusion: str | Fusion, kernel: Kernel | str | None = None, **options:
     options: parts, out, cases, tensor_parallel, quant, tokens, dtype, timeout, and the
         model study's. A case may be a config: a Hugging Face name, a folder or a config.json.
     """
-    return Result(**vars(study.measure(fusion, kernel=kernel, **options)))
+    return LiveRun(**vars(study.measure(fusion, kernel=kernel, **options)))
 
 
-def check(fusion: str | Fusion, kernel: Kernel | str | None = None, **options: Any) -> Result:
+def check(fusion: str | Fusion, kernel: Kernel | str | None = None, **options: Any) -> LiveRun:
     """Only the checks of `measure`. Raises Unavailable if none of them could run."""
     result = measure(fusion, kernel, parts=["check"], **options)
     if "check" in result.skipped:

@@ -150,7 +150,7 @@ class Reader:
             case "check" | "block" | "layouts" if "GPU" in needs:
                 return
             case "measure" if "GPU" in needs:
-                patch.setattr("fusedlib.study.parts.Study.take", stop)
+                patch.setattr("fusedlib.study.parts.Measurement.take", stop)
                 with pytest.raises(Stopped):
                     cli.main()
                 return

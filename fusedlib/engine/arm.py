@@ -14,7 +14,7 @@ from fusedlib.engine.loaded import LoadedModel, check_positive
 from fusedlib.engine.ops import GLUE, Ops, check_names, counting
 from fusedlib.engine.runner import Runner
 from fusedlib.engine.scheduler import Reply, Scheduler
-from fusedlib.engine.switches import Switches
+from fusedlib.engine.switches import LayerSwitches
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import DECODE_LAYER, Subject
 from fusedlib.evidence.workload import Request
@@ -50,7 +50,7 @@ class Arm:
             raise InputError("rope matched no layer: qk_norm_rope already does every rotation")
         self.engine, self.attention = engine, attention
         self.launches: Counter[str] = Counter()
-        self.switches = Switches(counting(ops, self.launches), best_peers)
+        self.switches = LayerSwitches(counting(ops, self.launches), best_peers)
         self._optional = GLUE if DECODE_LAYER in ops else ()
         asked = [fusion for fusion in ops if fusion not in self._optional]
         self._notes = [note for fusion in asked for note in self._left_unfused(fusion)]
@@ -94,7 +94,7 @@ class Arm:
         if not 0 <= start < len(token_ids):
             raise InputError(f"start must lie within the {len(token_ids)} tokens, not at {start}")
         decoder = self.engine.decoder
-        self._feed(token_ids[:start], 0, Switches({}), decode=False)
+        self._feed(token_ids[:start], 0, LayerSwitches({}), decode=False)
         decode = DECODE_LAYER in self.switches.ops
         hidden = torch.cat(self._feed(token_ids[start:], start, self.switches, decode))
         return decoder.scores(hidden).float() / decoder.logit_divisor
@@ -148,7 +148,7 @@ class Arm:
             raise InputError(f"{name}: a token id lies outside the vocabulary of {vocabulary}")
 
     def _feed(
-        self, tokens: Sequence[int], start: int, switches: Switches, decode: bool
+        self, tokens: Sequence[int], start: int, switches: LayerSwitches, decode: bool
     ) -> list[Tensor]:
         """Run tokens through slot 0 with no graph, and return each step's hidden states."""
         engine, states = self.engine, []

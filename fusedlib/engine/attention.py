@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedlib import layers
 from fusedlib.engine import unfused
 from fusedlib.engine.cache import Batch, Cache
-from fusedlib.engine.switches import Switches
+from fusedlib.engine.switches import LayerSwitches
 from fusedlib.engine.weights import Weights
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.reference.formats import Quantized
@@ -60,7 +60,7 @@ class Attention:
             return f"decode_attention takes no heads of {self.head_dim} channels"
         return None
 
-    def __call__(self, x: Tensor | Quantized, batch: Batch, switches: Switches) -> Tensor:
+    def __call__(self, x: Tensor | Quantized, batch: Batch, switches: LayerSwitches) -> Tensor:
         qkv = switches.linear(self.input, x).unflatten(1, (-1, self.head_dim))
         if self.norms_after:
             q, k = switches.rotate(batch.positions, qkv, self.table, self.heads, None)
@@ -106,7 +106,7 @@ class LatentAttention:
             return "q_b_proj is not quantised"
         return None
 
-    def __call__(self, x: Tensor | Quantized, batch: Batch, switches: Switches) -> Tensor:
+    def __call__(self, x: Tensor | Quantized, batch: Batch, switches: LayerSwitches) -> Tensor:
         q, latent, k_tail = switches.linear(self.input, x).split(self.widths, 1)
         if self.q_up and (format := self.q_up.format):
             codes, latent = switches.norm_latents(q, latent, self.q_norm, self.kv_norm, format)

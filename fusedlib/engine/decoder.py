@@ -11,7 +11,7 @@ from fusedlib.engine import unfused
 from fusedlib.engine.attention import Attention, LatentAttention
 from fusedlib.engine.cache import Batch, Pages, empty_cache
 from fusedlib.engine.feed_forward import Experts, Mlp
-from fusedlib.engine.switches import Switches
+from fusedlib.engine.switches import LayerSwitches
 from fusedlib.engine.weights import Weights
 from fusedlib.errors import InputError
 from fusedlib.evidence.model_records import DECODE_LAYER
@@ -87,7 +87,7 @@ class Layer:
             return [None if self.attention.output.format else "its linear layers are not FP8"]
         return [self.attention.obstacle(fusion), *[None] * (fusion == DECODE_LAYER)]
 
-    def decode(self, x: Tensor, batch: Batch, switches: Switches) -> Tensor:
+    def decode(self, x: Tensor, batch: Batch, switches: LayerSwitches) -> Tensor:
         """The residual stream through this layer's blocks."""
         run = switches.ops[DECODE_LAYER]
         if self.attention_block and batch.in_triton:
@@ -100,7 +100,7 @@ class Layer:
         return run(layers.mlp_block, x, self.second_block)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, batch: Batch, switches: Switches
+        self, x: Tensor, residual: Tensor, batch: Batch, switches: LayerSwitches
     ) -> tuple[Tensor, Tensor]:
         """Site by site. The sum x + residual is left to the next norm, which can fuse it."""
         x, residual = self._attend(x, residual, batch, switches)
@@ -113,7 +113,7 @@ class Layer:
         return self._scaled(x), residual
 
     def _attend(
-        self, x: Tensor, residual: Tensor, batch: Batch, switches: Switches
+        self, x: Tensor, residual: Tensor, batch: Batch, switches: LayerSwitches
     ) -> tuple[Tensor, Tensor]:
         format = self.attention.input.format
         h, _, residual = _add_norm(x, residual, self.first_norm, format, False, switches)
@@ -124,7 +124,12 @@ class Layer:
 
 
 def _add_norm(
-    x: Tensor, residual: Tensor, norm: Norm, format: Format | None, keep: bool, switches: Switches
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    format: Format | None,
+    keep: bool,
+    switches: LayerSwitches,
 ) -> tuple[Tensor | Quantized, Any, Any]:
     """The next linear layer's input, the unquantised norm if `keep`, and the new residual."""
     if not format:
@@ -150,7 +155,7 @@ class Decoder:
         self.embedding_multiplier = getattr(config, "embedding_multiplier", 1)
         self.logit_divisor = getattr(config, "logits_scaling", 1)
 
-    def hidden(self, tokens: Tensor, batch: Batch, switches: Switches) -> Tensor:
+    def hidden(self, tokens: Tensor, batch: Batch, switches: LayerSwitches) -> Tensor:
         """The last layer's output [tokens, width], before the final norm."""
         x = self.embedding[tokens] * self.embedding_multiplier
         if batch.decode and DECODE_LAYER in switches.ops and len(x) <= MAX_TOKENS:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.engine import unfused
-from fusedlib.engine.switches import Switches
+from fusedlib.engine.switches import LayerSwitches
 from fusedlib.engine.weights import Weights
 from fusedlib.ops.experts.peers import grouped
 from fusedlib.reference.formats import Quantized
@@ -20,7 +20,7 @@ class Mlp:
         self.input = weights.linear(module.gate_proj, module.up_proj)
         self.output = weights.linear(module.down_proj)
 
-    def __call__(self, x: Tensor | Quantized, switches: Switches) -> Tensor:
+    def __call__(self, x: Tensor | Quantized, switches: LayerSwitches) -> Tensor:
         return switches.linear(self.output, switches.gate(self.input, x, self.output.format))
 
 
@@ -37,7 +37,7 @@ class Experts:
         self.gate_up = weights.tensor(module.experts.gate_up_proj)
         self.down = weights.tensor(module.experts.down_proj)
 
-    def __call__(self, x: Tensor, switches: Switches, *shared: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, switches: LayerSwitches, *shared: Tensor) -> Tensor:
         logits = functional.linear(x.to(self.gate.dtype), self.gate)
         weights, ids = switches.route(logits, self.routing)
         outputs, places = grouped(x, self.gate_up, self.down, ids, unfused.silu_mul)

@@ -15,7 +15,7 @@ from fusedlib.engine.decoder import Decoder, check_supported
 from fusedlib.engine.runner import PREFILL_BUCKET
 from fusedlib.engine.weights import SCALINGS, Weights, available_bytes
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.reference.formats import round_up
 
 _SMALLER = "use fewer slots, a shorter context, or seeded weights with layers or tensor_parallel"
@@ -98,8 +98,8 @@ class LoadedModel:
 
     @cached_property
     def fusions(self) -> list[str]:
-        """Those of the first five fusions that can be on together in this model."""
-        names = list(filter(self.suits, FIRST_FIVE))
+        """The standalone fusions that can be on together in this model."""
+        names = list(filter(self.suits, STANDALONE))
         return [name for name in names if name != "rope" or "qk_norm_rope" not in names]
 
     @cached_property

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedlib.engine.cache import Batch
 from fusedlib.engine.decoder import Decoder
-from fusedlib.engine.switches import Switches
+from fusedlib.engine.switches import LayerSwitches
 from fusedlib.kernels.capture import chain_of
 from fusedlib.reference.formats import round_up
 
@@ -20,7 +20,7 @@ PREFILL_BUCKET = 256
 T = TypeVar("T")
 
 
-class Graph(Generic[T]):
+class StepGraph(Generic[T]):
     """A captured call. Each replay adds the fused launches that it holds to `launches`."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Graph(Generic[T]):
         return self._output
 
 
-class Launch:
+class PendingTokens:
     """A step's tokens on their way to the host."""
 
     def __init__(self, tokens: Tensor) -> None:
@@ -69,7 +69,7 @@ class Runner:
     def __init__(
         self,
         decoder: Decoder,
-        switches: Switches,
+        switches: LayerSwitches,
         attention: str,
         launches: Counter[str],
         multiple: int,
@@ -83,10 +83,10 @@ class Runner:
         self.latest = torch.zeros(self.slots + 1, dtype=torch.int64, device=self.device)
         """Each slot's newest token. The last entry belongs to padding."""
         self.graphed = graphed
-        self._graphs: dict[tuple[int, ...], tuple[Tensor, Graph[Tensor]]] = {}
+        self._graphs: dict[tuple[int, ...], tuple[Tensor, StepGraph[Tensor]]] = {}
         self._pool = torch.cuda.graph_pool_handle() if self.graphed else None
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Launch:
+    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> PendingTokens:
         """Padding follows the prompt in its slot, where causality hides it until overwritten."""
         size = round_up(len(tokens), PREFILL_BUCKET if self.graphed else self.multiple)
         inputs = np.zeros((4, size), np.int64)
@@ -94,17 +94,17 @@ class Runner:
         inputs[2, : len(tokens)], inputs[3] = tokens, len(tokens) - 1
         return self._launch(self._prefill, inputs)
 
-    def decode(self, slots: list[int], positions: list[int]) -> Launch:
+    def decode(self, slots: list[int], positions: list[int]) -> PendingTokens:
         inputs = np.zeros((2, self._bucket(len(slots))), np.int64)
         inputs[0] = self.slots
         inputs[:, : len(slots)] = slots, positions
         return self._launch(self._decode, inputs)
 
-    def decode_graph(self, batch: int) -> Graph[Tensor]:
+    def decode_graph(self, batch: int) -> StepGraph[Tensor]:
         """The graph that ran the last `decode` of this many sequences, with its inputs in place."""
         return self._graphs[2, self._bucket(batch)][1]
 
-    def prefill_graph(self, tokens: int) -> Graph[Tensor]:
+    def prefill_graph(self, tokens: int) -> StepGraph[Tensor]:
         """Likewise for the last `prefill` of this many tokens."""
         return self._graphs[4, round_up(tokens, PREFILL_BUCKET)][1]
 
@@ -138,16 +138,16 @@ class Runner:
         power_of_two = min(1 << (batch - 1).bit_length(), max(self.slots, batch))
         return round_up(power_of_two if self.graphed else batch, self.multiple)
 
-    def _launch(self, step: Callable[[Tensor], Tensor], array: np.ndarray) -> Launch:
+    def _launch(self, step: Callable[[Tensor], Tensor], array: np.ndarray) -> PendingTokens:
         inputs = torch.from_numpy(array)
         if not self.graphed:
-            return Launch(step(inputs.to(self.device)))
+            return PendingTokens(step(inputs.to(self.device)))
         if array.shape not in self._graphs:
             # Capturing runs the step once, which must not advance a running sequence.
             static, latest = inputs.to(self.device), self.latest.clone()
-            graph = Graph(partial(step, static), self._launches, self._pool)
+            graph = StepGraph(partial(step, static), self._launches, self._pool)
             self._graphs[array.shape] = static, graph
             self.latest.copy_(latest)
         static, graph = self._graphs[array.shape]
         static.copy_(inputs.pin_memory(), non_blocking=True)
-        return Launch(graph.replay())
+        return PendingTokens(graph.replay())

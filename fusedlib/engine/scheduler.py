@@ -19,7 +19,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
 
 
-class Launch(Protocol):
+class Pending(Protocol):
     """A step that the device may still be running."""
 
     def ready(self) -> bool: ...
@@ -28,12 +28,12 @@ class Launch(Protocol):
         """Wait for the step, and return each of its sequences' next token."""
 
 
-class Runner(Protocol):
+class Stepper(Protocol):
     """Keeps each slot's latest token on the device, so a step can start before the last is read."""
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Launch: ...
+    def prefill(self, slot: int, start: int, tokens: Sequence[int]) -> Pending: ...
 
-    def decode(self, slots: list[int], positions: list[int]) -> Launch: ...
+    def decode(self, slots: list[int], positions: list[int]) -> Pending: ...
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Scheduler:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Stepper,
         requests: Sequence[Request],
         *,
         slots: int,
@@ -78,7 +78,7 @@ class Scheduler:
         self._free = list(range(slots))
         self._prefilling: _Job | None = None
         self._decoding: list[_Job] = []
-        self._in_flight: deque[tuple[Launch, list[_Job]]] = deque()
+        self._in_flight: deque[tuple[Pending, list[_Job]]] = deque()
         self._start = time.perf_counter()
 
     def run(self) -> list[Reply]:
@@ -132,7 +132,7 @@ class Scheduler:
         self._launched(launch, list(jobs))
         return True
 
-    def _launched(self, launch: Launch, jobs: list[_Job]) -> None:
+    def _launched(self, launch: Pending, jobs: list[_Job]) -> None:
         """Stay one launch ahead: the device never idles, and each token is timed as it lands."""
         self._in_flight.append((launch, jobs))
         while self._in_flight and (len(self._in_flight) > 1 or launch.ready()):

@@ -15,7 +15,7 @@ from fusedlib.reference.quant import default_fp8
 from fusedlib.reference.weights import Norm
 
 
-class Switches:
+class LayerSwitches:
     """Sends each site to its fused op if `ops` has one, and else down the unfused path.
 
     With `best_peers`, that path is the module of that name.

@@ -6,8 +6,8 @@ from typing import Literal
 
 from fusedlib.evidence.kernel_records import LaunchCount, check_samples
 
-FIRST_FIVE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
-"""The fusions of the pull requests, which the study "all" switches on."""
+STANDALONE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
+"""The fusions that each replace one site of a server's own layers. "all" switches them on."""
 DECODE_LAYER = "decode_layer"
 FLASH_ARMS = ("off, flash", "on, flash")
 """Further arms of DECODE_LAYER's steps, with FlashAttention in place of fusedlib's attention."""

@@ -13,12 +13,12 @@ from fusedlib.reference.formats import Format, Quantized, empty_quantized
 from fusedlib.reference.quant import format_for
 
 Result = TypeVar("Result")
-Launch = Callable[[], Result]
+Prepared = Callable[[], Result]
 HALVES = (torch.bfloat16, torch.float16)
 
 
 @dataclass
-class Norm:
+class NormQuant:
     """A call of rms_norm_quant."""
 
     x: Tensor
@@ -32,7 +32,9 @@ class Norm:
     keep_normed: bool = False
 
     @classmethod
-    def of(cls, x: Tensor, weight: Tensor, *, quant: str = "fp8_per_token", **rest: Any) -> "Norm":
+    def of(
+        cls, x: Tensor, weight: Tensor, *, quant: str = "fp8_per_token", **rest: Any
+    ) -> "NormQuant":
         return cls(x, weight, format=_take_format(x, quant, rest), **rest)
 
     def outputs(self, normed: Tensor | None = None) -> Quantized:
@@ -57,7 +59,7 @@ class Norm:
 
 @dataclass
 class Latent:
-    """What mla_norm_quant adds to a Norm: a second input, normalised only."""
+    """What mla_norm_quant adds to a NormQuant: a second input, normalised only."""
 
     x: Tensor
     weight: Tensor
@@ -244,28 +246,31 @@ def _take_format(x: Tensor, quant: str, options: dict[str, Any]) -> Format:
     return format_for(x, quant, **taken)
 
 
-def adapter(call: Callable[..., Any], prepare: Callable[[Any], Launch[Any]]) -> Adapter:
+def adapter(call: Callable[..., Any], prepare: Callable[[Any], Prepared[Any]]) -> Adapter:
     """Give `prepare`, which takes one of the values above, the op's own signature."""
     return lambda *args, **options: prepare(call(*args, **options))
 
 
 def mla_call(
     q: Tensor, kv: Tensor, q_weight: Tensor, kv_weight: Tensor, *, kv_eps: float, **options: Any
-) -> tuple[Norm, Latent]:
-    q_norm = Norm.of(q, q_weight, **{"quant": "fp8_per_group", **options})
+) -> tuple[NormQuant, Latent]:
+    q_norm = NormQuant.of(q, q_weight, **{"quant": "fp8_per_group", **options})
     return q_norm, Latent(kv, kv_weight, kv_eps)
 
 
-def mla_adapter(prepare: Callable[[Norm, Latent], Launch[tuple[Quantized, Tensor]]]) -> Adapter:
+def mla_adapter(
+    prepare: Callable[[NormQuant, Latent], Prepared[tuple[Quantized, Tensor]]],
+) -> Adapter:
     return adapter(mla_call, lambda call: prepare(*call))
 
 
 def mla_in_turn(
-    norm_quant: Callable[[Norm], Launch[Quantized]], norm: Callable[[Latent, Tensor], Launch[Any]]
+    norm_quant: Callable[[NormQuant], Prepared[Quantized]],
+    norm: Callable[[Latent, Tensor], Prepared[Any]],
 ) -> Adapter:
     """mla_norm_quant for a library that has no such op: its norm + quant, then its plain norm."""
 
-    def prepare(q: Norm, kv: Latent) -> Launch[tuple[Quantized, Tensor]]:
+    def prepare(q: NormQuant, kv: Latent) -> Prepared[tuple[Quantized, Tensor]]:
         first = norm_quant(q)
         need(kv.weight.dtype == kv.x.dtype, "kv_weight must have kv's dtype")
         need(aligned(kv.x), "kv's rows must start on 16-byte boundaries")
@@ -282,7 +287,7 @@ def mla_in_turn(
     return mla_adapter(prepare)
 
 
-def returning(result: Result, *steps: Launch[Any]) -> Launch[Result]:
+def returning(result: Result, *steps: Prepared[Any]) -> Prepared[Result]:
     """Run the steps, which fill `result`."""
 
     def launch() -> Result:

@@ -11,8 +11,8 @@ from torch import Tensor
 from fusedlib.peers.calls import (
     HALVES,
     Latent,
-    Launch,
-    Norm,
+    NormQuant,
+    Prepared,
     Rope,
     Routing,
     adapter,
@@ -37,7 +37,7 @@ def load_cute() -> str:
     return version
 
 
-def cuda_norm_quant(call: Norm) -> Launch[Quantized]:
+def cuda_norm_quant(call: NormQuant) -> Prepared[Quantized]:
     """The CUDA back end, which the public functions choose only through the environment."""
     kernels = _cuda_norms()
     _need_plain(call, "fp8_static", "fp8_per_group")
@@ -48,7 +48,7 @@ def cuda_norm_quant(call: Norm) -> Launch[Quantized]:
     return _norm_then_groups(call) if call.residual is None else _fused_groups(call)
 
 
-def cute_norm_quant(call: Norm) -> Launch[Quantized]:
+def cute_norm_quant(call: NormQuant) -> Prepared[Quantized]:
     """The CuTe-DSL back end, which is FlashInfer's default."""
     load_cute()
     need(call.format.quant == "fp8_static", "FlashInfer's CuTe-DSL norms quantise statically only")
@@ -60,11 +60,11 @@ def cute_norm_quant(call: Norm) -> Launch[Quantized]:
     )
 
 
-def plain_norm(call: Latent, out: Tensor) -> Launch[None]:
+def plain_norm(call: Latent, out: Tensor) -> Prepared[None]:
     return partial(_cuda_norms().rmsnorm, out, call.x, call.weight, call.eps, _pdl())
 
 
-def rope(call: Rope) -> Launch[tuple[Tensor, Tensor]]:
+def rope(call: Rope) -> Prepared[tuple[Tensor, Tensor]]:
     rotate = _module("rope").apply_rope_with_cos_sin_cache_inplace
     q, k = call.need_pair("FlashInfer")
     need(q.dtype in HALVES, "FlashInfer needs bfloat16 or float16")
@@ -73,7 +73,7 @@ def rope(call: Rope) -> Launch[tuple[Tensor, Tensor]]:
     return returning((q, k), partial(rotate, *args))
 
 
-def grouped_topk(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
+def grouped_topk(call: Routing) -> Prepared[tuple[Tensor, Tensor]]:
     routing = _module("fused_moe.fused_routing_dsv3")
     call.need_plain("FlashInfer")
     deepseek = call.scoring == "sigmoid" and call.bias is not None and call.renormalize
@@ -87,7 +87,7 @@ def grouped_topk(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
     return returning(out, partial(routing.fused_topk_deepseek, *args))
 
 
-def _static(call: Norm, plain: Any, with_residual: Any, *options: Any) -> Launch[Quantized]:
+def _static(call: NormQuant, plain: Any, with_residual: Any, *options: Any) -> Prepared[Quantized]:
     need(not call.keep_normed, "FlashInfer's static kernels do not keep the unquantised output")
     out = call.outputs()
     if call.residual is None:
@@ -97,7 +97,7 @@ def _static(call: Norm, plain: Any, with_residual: Any, *options: Any) -> Launch
     return returning(out, partial(step, call.weight, out.scales.view(1), call.eps, *options))
 
 
-def _fused_groups(call: Norm) -> Launch[Quantized]:
+def _fused_groups(call: NormQuant) -> Prepared[Quantized]:
     """One kernel, which has a single scale layout and always writes the unquantised output too."""
     x = call.x
     tokens, width = x.shape
@@ -111,7 +111,7 @@ def _fused_groups(call: Norm) -> Launch[Quantized]:
     return returning(out, partial(_cuda_norms().fused_add_rmsnorm_fp8_block_quant, *args))
 
 
-def _norm_then_groups(call: Norm) -> Launch[Quantized]:
+def _norm_then_groups(call: NormQuant) -> Prepared[Quantized]:
     """The fused group kernel needs a residual."""
     normed, layout = call.x.new_empty(call.x.shape), call.format.scale_layout
     norm = plain_norm(Latent(call.x, call.weight, call.eps), normed)
@@ -129,7 +129,7 @@ def _norm_then_groups(call: Norm) -> Launch[Quantized]:
     return launch
 
 
-def _need_plain(call: Norm, *quants: str) -> None:
+def _need_plain(call: NormQuant, *quants: str) -> None:
     call.need_plain("FlashInfer", *quants)
     need(call.x.dtype in HALVES, "FlashInfer needs bfloat16 or float16")
 
@@ -150,8 +150,8 @@ def _pdl() -> bool:
 
 ADAPTERS = {
     "rms_norm_quant": {
-        "flashinfer": adapter(Norm.of, cuda_norm_quant),
-        "flashinfer/cute": adapter(Norm.of, cute_norm_quant),
+        "flashinfer": adapter(NormQuant.of, cuda_norm_quant),
+        "flashinfer/cute": adapter(NormQuant.of, cute_norm_quant),
     },
     "mla_norm_quant": {"flashinfer": mla_in_turn(cuda_norm_quant, plain_norm)},
     "rope": {"flashinfer": adapter(Rope, rope)},

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedlib.peers.calls import HALVES, Launch, Matmul, adapter
+from fusedlib.peers.calls import HALVES, Matmul, Prepared, adapter
 from fusedlib.peers.loading import loader, need
 from fusedlib.reference.formats import BLOCK
 
@@ -53,7 +53,7 @@ def need_gemm(call: Matmul) -> None:
     need(call.weight.dtype == torch.float8_e4m3fn, "the FP8 GEMMs take e4m3fn only")
 
 
-def fp8_linear(call: Matmul) -> Launch[Tensor]:
+def fp8_linear(call: Matmul) -> Prepared[Tensor]:
     load()
     need_gemm(call)
     packed = call.packed()

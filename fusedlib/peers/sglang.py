@@ -10,9 +10,9 @@ from torch import Tensor
 from fusedlib.peers.calls import (
     HALVES,
     Latent,
-    Launch,
-    Norm,
+    NormQuant,
     NormRope,
+    Prepared,
     Rope,
     Routing,
     adapter,
@@ -31,7 +31,7 @@ def load() -> str:
     return version
 
 
-def norm_quant(call: Norm) -> Launch[Quantized]:
+def norm_quant(call: NormQuant) -> Prepared[Quantized]:
     """One kernel for a static scale; for a dynamic one, the norm and then a quantiser."""
     norms = _ops("layernorm.norm")
     call.need_plain("SGLang", "fp8_static", "fp8_per_token", "fp8_per_group")
@@ -64,11 +64,11 @@ def norm_quant(call: Norm) -> Launch[Quantized]:
     return returning(out, norm, quant)
 
 
-def plain_norm(call: Latent, out: Tensor) -> Launch[None]:
+def plain_norm(call: Latent, out: Tensor) -> Prepared[None]:
     return partial(_ops("layernorm.norm").rmsnorm, call.x, call.weight, out, call.eps)
 
 
-def rope(call: Rope) -> Launch[tuple[Tensor, Tensor]]:
+def rope(call: Rope) -> Prepared[tuple[Tensor, Tensor]]:
     rotate = _ops("attention.rope").apply_rope_inplace
     q, k = call.need_pair("SGLang")
     need(q.dtype in HALVES, "SGLang needs bfloat16 or float16")
@@ -83,7 +83,7 @@ def rope(call: Rope) -> Launch[tuple[Tensor, Tensor]]:
     return returning((q, k), partial(rotate, *args, is_neox=call.style == "neox"))
 
 
-def qk_norm_rope(call: NormRope) -> Launch[Tensor]:
+def qk_norm_rope(call: NormRope) -> Prepared[Tensor]:
     """The kernel that computes its own angles from the base, and reads no table."""
     fused = _ops("attention.fused_qknorm_rope").fused_qk_norm_rope
     call.need_warp_per_head("SGLang")
@@ -98,7 +98,7 @@ def qk_norm_rope(call: NormRope) -> Launch[Tensor]:
     return returning(call.qkv, step)
 
 
-def triton_qk_norm_rope(call: NormRope) -> Launch[Tensor]:
+def triton_qk_norm_rope(call: NormRope) -> Prepared[Tensor]:
     """The Triton kernel that reads the table, in the mode with the tuned launch shapes."""
     fused = _ops("attention.table_qk_norm_rope").table_qk_norm_rope_
     call.need_warp_per_head("SGLang")
@@ -112,7 +112,7 @@ def triton_qk_norm_rope(call: NormRope) -> Launch[Tensor]:
     return returning(call.qkv, step)
 
 
-def unfused_qk_norm_rope(call: NormRope) -> Launch[Tensor]:
+def unfused_qk_norm_rope(call: NormRope) -> Prepared[Tensor]:
     norm = _ops("layernorm.norm").fused_inplace_qknorm
     call.need_warp_per_head("SGLang")
     q, k, _ = call.heads()
@@ -120,7 +120,7 @@ def unfused_qk_norm_rope(call: NormRope) -> Launch[Tensor]:
     return returning(call.qkv, partial(norm, q, k, call.q_weight, call.k_weight, call.eps), rotate)
 
 
-def grouped_topk(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
+def grouped_topk(call: Routing) -> Prepared[tuple[Tensor, Tensor]]:
     gate = _ops("moe.moe_fused_gate").moe_fused_gate
     call.need_plain("SGLang")
     biased = call.bias is not None
@@ -153,7 +153,7 @@ def _ops(name: str) -> Any:
 
 
 ADAPTERS = {
-    "rms_norm_quant": {"sglang": adapter(Norm.of, norm_quant)},
+    "rms_norm_quant": {"sglang": adapter(NormQuant.of, norm_quant)},
     "mla_norm_quant": {"sglang": mla_in_turn(norm_quant, plain_norm)},
     "rope": {"sglang": adapter(Rope, rope)},
     "qk_norm_rope": {

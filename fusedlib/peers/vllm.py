@@ -11,10 +11,10 @@ from fusedlib.errors import Unavailable
 from fusedlib.peers.calls import (
     Activation,
     Latent,
-    Launch,
     Matmul,
-    Norm,
+    NormQuant,
     NormRope,
+    Prepared,
     Rope,
     RopeCache,
     Routing,
@@ -55,7 +55,7 @@ def available() -> bool:
         return False
 
 
-def fused_norm_quant(call: Norm) -> Launch[Quantized]:
+def fused_norm_quant(call: NormQuant) -> Prepared[Quantized]:
     load()
     call.need_plain("vLLM", *_QUANTS)
     need(not call.keep_normed, "vLLM's fused kernels do not keep the unquantised output")
@@ -74,7 +74,7 @@ def fused_norm_quant(call: Norm) -> Launch[Quantized]:
     return returning(out, partial(_kernels.rms_norm_dynamic_per_token_quant, *args))
 
 
-def unfused_norm_quant(call: Norm) -> Launch[Quantized]:
+def unfused_norm_quant(call: NormQuant) -> Prepared[Quantized]:
     load()
     call.need_plain("vLLM", *_QUANTS)
     x = call.x
@@ -89,7 +89,7 @@ def unfused_norm_quant(call: Norm) -> Launch[Quantized]:
     return returning(out, norm, _quantize(y, out, call.scale_ub))
 
 
-def _quantize(y: Tensor, out: Quantized, scale_ub: Tensor | None) -> Launch[None]:
+def _quantize(y: Tensor, out: Quantized, scale_ub: Tensor | None) -> Prepared[None]:
     args, format = (out.values, y, out.scales), out.format
     if format.quant == "fp8_static":
         return partial(_kernels.static_scaled_fp8_quant, *args)
@@ -104,11 +104,11 @@ def _quantize(y: Tensor, out: Quantized, scale_ub: Tensor | None) -> Launch[None
     )  # fmt: skip
 
 
-def plain_norm(call: Latent, out: Tensor) -> Launch[None]:
+def plain_norm(call: Latent, out: Tensor) -> Prepared[None]:
     return partial(_kernels.rms_norm, out, call.x, call.weight, call.eps)
 
 
-def rope(call: Rope) -> Launch[tuple[Tensor, Tensor]]:
+def rope(call: Rope) -> Prepared[tuple[Tensor, Tensor]]:
     load()
     q, k = call.need_pair("vLLM")
     need(call.positions.dtype == torch.int64, "vLLM needs int64 positions")
@@ -119,7 +119,7 @@ def rope(call: Rope) -> Launch[tuple[Tensor, Tensor]]:
     return returning((q, k), partial(_kernels.rotary_embedding, *args))
 
 
-def qk_norm_rope(call: NormRope) -> Launch[Tensor]:
+def qk_norm_rope(call: NormRope) -> Prepared[Tensor]:
     load()
     call.need_warp_per_head("vLLM")
     need(call.qkv.is_contiguous(), "vLLM needs contiguous qkv")
@@ -132,7 +132,7 @@ def qk_norm_rope(call: NormRope) -> Launch[Tensor]:
     return returning(call.qkv, step)
 
 
-def grouped_topk(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
+def grouped_topk(call: Routing) -> Prepared[tuple[Tensor, Tensor]]:
     load()
     call.need_plain("vLLM")
     if call.scoring == "sigmoid" and call.bias is not None:
@@ -153,7 +153,7 @@ def grouped_topk(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
     return returning((weights, ids), partial(_moe_kernels.topk_softmax, *args, None))
 
 
-def write_cache(call: RopeCache) -> Launch[None]:
+def write_cache(call: RopeCache) -> Prepared[None]:
     load()
     keys, values, kind = _caches(call)
     adjacent = all(x.shape[1] == 1 or x.stride(1) == x.shape[2] for x in (call.k, call.v))
@@ -163,9 +163,9 @@ def write_cache(call: RopeCache) -> Launch[None]:
     return partial(write, call.k, call.v, keys, values, call.slots, kind, *scales)
 
 
-def unfused_rope_cache(call: RopeCache) -> Launch[tuple[Tensor, ...]]:
+def unfused_rope_cache(call: RopeCache) -> Prepared[tuple[Tensor, ...]]:
     write = write_cache(call)
-    turn: Launch[object]
+    turn: Prepared[object]
     if call.q_weight is None:
         turn = rope(Rope(call.positions, call.q, call.k, call.table, call.style))
     else:
@@ -173,7 +173,7 @@ def unfused_rope_cache(call: RopeCache) -> Launch[tuple[Tensor, ...]]:
     return returning((call.q, call.k, call.key_cache, call.value_cache), turn, write)
 
 
-def fused_rope_cache(call: RopeCache) -> Launch[tuple[Tensor, ...]]:
+def fused_rope_cache(call: RopeCache) -> Prepared[tuple[Tensor, ...]]:
     """It writes q, k and v to new tensors."""
     load()
     need(call.q_weight is not None, "vLLM fuses the cache write only with a QK-norm")
@@ -208,7 +208,7 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones(1, device=device)
 
 
-def fused_silu_mul_quant(call: Activation) -> Launch[Quantized]:
+def fused_silu_mul_quant(call: Activation) -> Prepared[Quantized]:
     load()
     out, format = call.need_plain("vLLM"), call.format
     need(call.gated and format.quant != "fp8_per_token", "vLLM has no fused kernel for this")
@@ -221,7 +221,7 @@ def fused_silu_mul_quant(call: Activation) -> Launch[Quantized]:
     return returning(out, partial(_kernels.silu_and_mul_per_block_quant, *args, *layout))
 
 
-def unfused_silu_mul_quant(call: Activation) -> Launch[Quantized]:
+def unfused_silu_mul_quant(call: Activation) -> Prepared[Quantized]:
     load()
     out, x = call.need_plain("vLLM"), call.x
     y = x.new_empty(out.values.shape) if call.gated else x
@@ -237,7 +237,7 @@ def cutlass(call: Matmul) -> Tensor:
     return y
 
 
-def fp8_linear(call: Matmul) -> Launch[Tensor]:
+def fp8_linear(call: Matmul) -> Prepared[Tensor]:
     load()
     need_gemm(call)
     need(not call.blockwise or call.bias is None, "vLLM's blockwise GEMM takes no bias")
@@ -250,8 +250,8 @@ def fp8_linear(call: Matmul) -> Launch[Tensor]:
 
 ADAPTERS = {
     "rms_norm_quant": {
-        "vllm/fused": adapter(Norm.of, fused_norm_quant),
-        "vllm/unfused": adapter(Norm.of, unfused_norm_quant),
+        "vllm/fused": adapter(NormQuant.of, fused_norm_quant),
+        "vllm/unfused": adapter(NormQuant.of, unfused_norm_quant),
     },
     "mla_norm_quant": {
         "vllm/fused": mla_in_turn(fused_norm_quant, plain_norm),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import write_text
-from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE
+from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE
 from fusedlib.plugins.sites import Report, chosen
 
 CHAIN_OPS = ("linear", "decode_attention", "experts")
@@ -66,7 +66,7 @@ def read_switches() -> Switches | None:
     backend, strict = os.environ.get("FUSEDLIB_BACKEND") or "auto", names != ["all"]
     try:
         check_backend(backend)
-        fusions = chosen(names if strict else FIRST_FIVE, (*FIRST_FIVE, DECODE_LAYER))
+        fusions = chosen(names if strict else STANDALONE, (*STANDALONE, DECODE_LAYER))
         return Switches(fusions, backend, strict)
     except InputError as error:  # its first word is the argument's name
         name, rest = str(error).split(" ", 1)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from fusedlib.evidence.compare import Comparison
 from fusedlib.evidence.kernel_records import LAYOUTS, YOURS
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
 from fusedlib.evidence.timings import Point
@@ -104,8 +104,8 @@ def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
 
 
 def studied(benches: Sequence[Kernels]) -> list[Kernels]:
-    """The first five fusions, so that no other run can move the mean over them."""
-    own = [kernels for kernels in benches if kernels.fusion in FIRST_FIVE]
+    """The standalone fusions, so that no other run can move the mean over them."""
+    own = [kernels for kernels in benches if kernels.fusion in STANDALONE]
     return own or list(benches)
 
 

@@ -15,7 +15,7 @@ from fusedlib.kernels import interpret_without_gpu
 from fusedlib.ops.catalog import FUSIONS, find_fusion
 from fusedlib.study.checks.check import Kernel
 from fusedlib.study.checks.yours import YourStudy
-from fusedlib.study.parts import DEFAULT_PARTS, KERNEL_PARTS, PARTS, TIMED_PARTS, Study
+from fusedlib.study.parts import DEFAULT_PARTS, KERNEL_PARTS, PARTS, TIMED_PARTS, Measurement
 from fusedlib.study.progress import visible_progress
 
 __all__ = ["KERNEL_PARTS", "measure"]
@@ -30,7 +30,7 @@ def measure(
     command: str | None = None,
     **options: Any,
 ) -> Run:
-    """Measure a fusion, or a model with several on: "all" of the first five, or "decode_layer".
+    """Measure a fusion, or a model with several on: "all" standalone ones, or "decode_layer".
 
     kernel: a user's callable, or "module:function", to study in place of the fusion's own op.
     parts: of PARTS. One that cannot run on this machine is listed in `Run.skipped`, with why.
@@ -57,9 +57,9 @@ def measure(
         if found and (kernel is not None or not any(found.op is f.op for f in FUSIONS.values())):
             yours = YourStudy(found, kernel, label, options, command)
             stack.callback(yours.worker.stop)
-            study: Study = yours
+            study: Measurement = yours
         else:
-            study = Study(found, options, command, str(fusion))
+            study = Measurement(found, options, command, str(fusion))
         for part in parts:
             try:
                 study.take(part)

@@ -24,7 +24,7 @@ from fusedlib.evidence.run import Run
 from fusedlib.fusions import Case, Fusion
 from fusedlib.ops import calls
 from fusedlib.ops.dispatch import BACKENDS
-from fusedlib.study.benchmarks.bench import ROUNDS, TOKENS, Point, bench, host_cost
+from fusedlib.study.benchmarks.bench import ROUNDS, TOKENS, Contest, bench, host_cost
 from fusedlib.study.benchmarks.timing import copy_bandwidth
 from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import Kernel, backend_kernels, check
@@ -32,7 +32,7 @@ from fusedlib.study.environment import default_device, environment
 from fusedlib.study.gpu_lock import gpu_turn
 
 if TYPE_CHECKING:
-    from fusedlib.study.models.model import ModelStudy, Record
+    from fusedlib.study.models.model import ModelMeasurement, Record
 
 KERNEL_PARTS = ("check", "bench")
 PARTS = (*KERNEL_PARTS, "step", "logits", "gsm8k", "serving", "overhead")
@@ -98,7 +98,7 @@ class Options:
         return ", ".join(str(name) for name in (self.dtype, self.backend) if name not in usual)
 
 
-class Study:
+class Measurement:
     """Checks all options first, then adds one part at a time to `run`."""
 
     ops: Mapping[str, Kernel] | None = None
@@ -129,9 +129,9 @@ class Study:
         return self._fusion
 
     @cached_property
-    def model(self) -> "ModelStudy":
+    def model(self) -> "ModelMeasurement":
         from fusedlib.study.models.layer import LayerStudy  # transformers is slow to import
-        from fusedlib.study.models.model import ModelOptions, ModelStudy
+        from fusedlib.study.models.model import ModelMeasurement, ModelOptions
 
         options, given = self.options, self._model_options
         if unknown := given.keys() - {field.name for field in fields(ModelOptions)}:
@@ -144,7 +144,7 @@ class Study:
         if options.quant in ("fp8_per_token", "fp8_per_group"):
             chosen["quant"] = options.quant
         chosen = {name: value for name, value in chosen.items() if value is not None} | given
-        kind = LayerStudy if self.run.fusion == DECODE_LAYER else ModelStudy
+        kind = LayerStudy if self.run.fusion == DECODE_LAYER else ModelMeasurement
         return kind(self.run.fusion, ModelOptions(seed=options.seed, **chosen), self.ops)
 
     def take(self, part: str) -> None:
@@ -209,9 +209,9 @@ class Study:
     def _timed_form(self) -> Kernel:
         return list(backend_kernels(self.fusion, [self.options.backend or "auto"]).values())[-1]
 
-    def _points(self, kernels: Mapping[str, Kernel]) -> list[Point]:
+    def _points(self, kernels: Mapping[str, Kernel]) -> list[Contest]:
         options = self.options
-        point = partial(Point, self.fusion, kernels, dtype=self.dtype, seed=options.seed)
+        point = partial(Contest, self.fusion, kernels, dtype=self.dtype, seed=options.seed)
         cases = self.fusion.select(options.cases, options.quant)
         counts = options.tokens or self.fusion.tokens or TOKENS
         return [point(case, tokens) for case in cases for tokens in counts]

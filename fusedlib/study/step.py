@@ -13,14 +13,14 @@ import torch
 from fusedlib.engine import Arm, Engine, Ops, Request
 from fusedlib.engine.cache import Batch
 from fusedlib.engine.loaded import check_positive
-from fusedlib.engine.runner import Graph
-from fusedlib.engine.switches import Switches
+from fusedlib.engine.runner import StepGraph
+from fusedlib.engine.switches import LayerSwitches
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import (
     DECODE_LAYER,
-    FIRST_FIVE,
     LAUNCH_PROBE,
     PROBE_KERNELS,
+    STANDALONE,
     Overhead,
     Step,
 )
@@ -41,9 +41,9 @@ _SITES = {
     "norm_latents": {"mla_norm_quant"},
     "route": {"grouped_topk"},
 }
-"""Each method of `Switches`, and the fusions that replace its work."""
+"""Each method of `LayerSwitches`, and the fusions that replace its work."""
 
-Prepare = Callable[[int], Graph]
+Prepare = Callable[[int], StepGraph]
 """Gets a graph ready for the round with this number."""
 
 
@@ -56,13 +56,13 @@ def measure_step(
 
 
 def off_and_on(engine: Engine, ops: Ops) -> dict[str, Arm]:
-    """The first five fusions meet a library's attention, as they would in a server.
+    """The standalone fusions meet a library's attention, as they would in a server.
 
     The others are links of the chain, and are compared with the best mix of peers.
     """
     if not ops:
         raise InputError("ops: name at least one fusion to switch on")
-    chain = not ops.keys() <= set(FIRST_FIVE)
+    chain = not ops.keys() <= set(STANDALONE)
     arm = partial(engine.arm, best_peers=chain, attention="triton" if chain else "flash")
     return {"off": arm(), "on": arm(ops), "off_again": arm()}
 
@@ -161,7 +161,7 @@ def decode_batch(engine: Engine, batch: int, context: int, attention: str = "tri
 
 
 def alone(call: Callable[[], object]) -> Prepare:
-    graph = Graph(call, Counter())
+    graph = StepGraph(call, Counter())
     return lambda _: graph
 
 
@@ -172,7 +172,7 @@ def _decode_graph(arm: Arm, batch: int, context: int) -> Prepare:
     """
     runner, generator = arm.runner, torch.Generator(arm.runner.device)
 
-    def prepare(number: int) -> Graph:
+    def prepare(number: int) -> StepGraph:
         runner.latest.random_(arm.engine.vocab_size, generator=generator.manual_seed(number))
         return runner.decode_graph(batch)
 
@@ -190,7 +190,7 @@ def _loaded(run: Callable[[], object], prepare: Prepare) -> Prepare:
     """Running a step captures its graph. Round 0 runs it again, which restores its inputs."""
     run()
 
-    def loaded(number: int) -> Graph:
+    def loaded(number: int) -> StepGraph:
         if number == 0:
             run()
         return prepare(number)
@@ -200,7 +200,7 @@ def _loaded(run: Callable[[], object], prepare: Prepare) -> Prepare:
 
 def _sites_alone(arm: Arm, ops: Ops, batch: int, context: int) -> Prepare:
     """A graph of only the work that `ops` replace, as this arm does it, on a step's tensors."""
-    engine, switches = arm.engine, Switches(arm.switches.ops, arm.switches.best_peers)
+    engine, switches = arm.engine, LayerSwitches(arm.switches.ops, arm.switches.best_peers)
     trace: list[Callable[[], object]] = []
 
     def traced(site: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,7 @@ import torch
 import fusedlib as fl
 from fusedlib import peers
 from fusedlib.errors import Unavailable
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.peers import inductor, sglang
 from fusedlib.study.checks.awkward import PLAIN
@@ -18,7 +18,7 @@ def checked(fusion, kernel, case, device):
 
 
 def test_a_library_has_arms_only_for_the_ops_that_it_has():
-    for name in FIRST_FIVE:
+    for name in STANDALONE:
         lacking = (
             set(peers.LIBRARIES) - {"pytorch"} - {arm.split("/")[0] for arm in peers.adapters(name)}
         )

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusedlib as fl
 from fusedlib.errors import Unavailable
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.ops.rope import reference
 from fusedlib.peers import aiter
@@ -30,7 +30,7 @@ def layouts(result):
     ]
 
 
-@pytest.mark.parametrize("fusion", [FUSIONS[name] for name in FIRST_FIVE], ids=FIRST_FIVE)
+@pytest.mark.parametrize("fusion", [FUSIONS[name] for name in STANDALONE], ids=STANDALONE)
 def test_every_awkward_input_is_served_rightly_or_refused(fusion, platform):
     cases = [c for c in [*fusion.cases[:4], *fusion.variants] if not c.params.get("captured")]
 
@@ -43,7 +43,7 @@ def test_every_awkward_input_is_served_rightly_or_refused(fusion, platform):
     assert unreachable
 
 
-@pytest.mark.parametrize("fusion", [FUSIONS[name] for name in FIRST_FIVE], ids=FIRST_FIVE)
+@pytest.mark.parametrize("fusion", [FUSIONS[name] for name in STANDALONE], ids=STANDALONE)
 def test_results_have_the_references_shapes_dtypes_and_strides(fusion, platform):
     compared = 0
     for case in (c for c in [*fusion.cases, *fusion.variants] if not c.params.get("captured")):
@@ -57,7 +57,7 @@ def test_results_have_the_references_shapes_dtypes_and_strides(fusion, platform)
     assert compared
 
 
-@pytest.mark.parametrize("fusion", [FUSIONS[name] for name in FIRST_FIVE], ids=FIRST_FIVE)
+@pytest.mark.parametrize("fusion", [FUSIONS[name] for name in STANDALONE], ids=STANDALONE)
 def test_the_timed_launch_is_right_without_the_back_ends_help(fusion, platform, monkeypatch):
     monkeypatch.setattr(aiter, "load", lambda: "fake")
     adapter = fusion.peers()["aiter"]

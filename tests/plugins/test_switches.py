@@ -6,7 +6,7 @@ import pytest
 
 from fusedlib import ops
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.plugins.sites import Report, Site
 from fusedlib.plugins.switches import read_switches
@@ -25,8 +25,8 @@ def asking(monkeypatch):
 def test_each_fusion_has_its_own_switch(asking):
     assert asking(" ") is None
     assert asking("qk_norm_rope, rope") == (["rope", "qk_norm_rope"], "auto", True)
-    assert asking("all", "triton") == (list(FIRST_FIVE), "triton", False)
-    assert set(FIRST_FIVE) <= set(FUSIONS)
+    assert asking("all", "triton") == (list(STANDALONE), "triton", False)
+    assert set(STANDALONE) <= set(FUSIONS)
 
 
 @pytest.mark.parametrize(

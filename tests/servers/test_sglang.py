@@ -26,7 +26,7 @@ from sglang.srt.server_args import ServerArgs
 from transformers import DeepseekV3Config, Qwen3Config
 
 from fusedlib.errors import Unavailable
-from fusedlib.evidence.model_records import FIRST_FIVE
+from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.plugins.sglang import runner
 from fusedlib.plugins.sglang.runner import HOOKS
 from fusedlib.plugins.switches import Switches
@@ -44,7 +44,7 @@ def engine(tmp_path_factory):
     store = f"file://{tmp_path_factory.mktemp('sglang')}/store"
     parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
     parallel_state.initialize_model_parallel(backend="gloo")
-    runner.install(Switches(list(FIRST_FIVE), "triton", strict=False))
+    runner.install(Switches(list(STANDALONE), "triton", strict=False))
     HookRegistry.apply_hooks()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         yield

@@ -5,7 +5,7 @@ import torch
 
 import fusedlib as fl
 from fusedlib.ops.rope import reference
-from fusedlib.study.parts import Study
+from fusedlib.study.parts import Measurement
 
 QUICK = {"cases": ["Llama-3-8B"], "tokens": [1], "backend": "reference"}
 
@@ -44,7 +44,7 @@ def test_an_interruption_keeps_the_parts_that_ended(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Study, "_records", interrupt)
+    monkeypatch.setattr(Measurement, "_records", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fl.measure("rope", parts=["check", "logits"], out=tmp_path / "run.json", **QUICK)
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
@@ -99,7 +99,7 @@ def test_only_the_cases_that_a_kernel_serves_are_timed_and_it_is_the_arm_yours(m
         return reference.rope(positions, q, k, table)
 
     monkeypatch.setattr("fusedlib.study.checks.yours._bench_there", bench_there)
-    monkeypatch.setattr(Study, "_require_gpu", lambda _: None)
+    monkeypatch.setattr(Measurement, "_require_gpu", lambda _: None)
     run = fl.measure(
         "rope", neox, parts=["bench"], cases=["DeepSeek-V2-Lite", "Llama-3-8B"], tokens=[2]
     )

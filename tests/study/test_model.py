@@ -8,7 +8,7 @@ from fusedlib.evidence.speed import serving_verdict
 from fusedlib.evidence.workload import Workload
 from fusedlib.ops.rope import reference
 from fusedlib.study.models import gsm8k
-from fusedlib.study.models.model import ModelOptions, ModelStudy, measure_serving
+from fusedlib.study.models.model import ModelMeasurement, ModelOptions, measure_serving
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine with no GPU")
 
@@ -47,7 +47,7 @@ def checkpoint(tmp_path):
 )
 def test_logits_come_from_the_real_kernels_and_seeded_weights_say_so(fusion, model, fusions):
     options = ModelOptions(accuracy_model=model, logit_prompts=1, logit_tokens=1, slots=1)
-    (logits,) = ModelStudy(fusion, options).run("logits")
+    (logits,) = ModelMeasurement(fusion, options).run("logits")
     subject = logits.subject
     assert (subject.model, subject.pretrained) == (model, False)
     assert (subject.fusions, subject.idle) == (fusions, [])
@@ -64,7 +64,7 @@ def test_saved_replies_are_resumed_only_by_a_kernel_that_behaves_the_same(
         def rope(*tensors, **_):
             return reference.rope(*tensors, style=style)
 
-        (scores,) = ModelStudy("rope", options, {"rope": rope}).run("gsm8k")
+        (scores,) = ModelMeasurement("rope", options, {"rope": rope}).run("gsm8k")
         return scores
 
     first, again, wrong = score("neox"), score("neox"), score("gptj")
@@ -109,13 +109,13 @@ def test_finished_rounds_outlive_an_error(error):
 @pytest.mark.parametrize("part", ["step", "serving"])
 def test_speed_is_not_measured_without_a_gpu(part):
     with pytest.raises(Unavailable, match="needs a GPU"):
-        next(ModelStudy("all", ModelOptions()).run(part))
+        next(ModelMeasurement("all", ModelOptions()).run(part))
 
 
 @pytest.mark.gpu
 def test_a_step_and_serving_share_one_engine_and_count_their_launches():
     options = ModelOptions(speed_model="Llama-3-8B", layers=2, workload="rope", prompts=4, rounds=3)
-    study = ModelStudy("rope", options)
+    study = ModelMeasurement("rope", options)
     steps, (serving,) = list(study.run("step")), study.run("serving")
     assert [step.batch for step in steps] == [1, 4]
     assert not serving.subject.idle
@@ -125,4 +125,4 @@ def test_a_step_and_serving_share_one_engine_and_count_their_launches():
 @pytest.mark.parametrize("wrong", [{"workload": "x"}, {"scale": 2}, {"prompts": 0}, {"rounds": 0}])
 def test_a_wrong_option_is_named_before_a_model_loads(wrong):
     with pytest.raises(InputError, match=next(iter(wrong))):
-        ModelStudy("rope", ModelOptions(**wrong))
+        ModelMeasurement("rope", ModelOptions(**wrong))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedlib.ops.decode_attention.reference import last_slots
 from fusedlib.peers import vllm
-from fusedlib.peers.calls import HALVES, Launch, RopeCache
+from fusedlib.peers.calls import HALVES, Prepared, RopeCache
 from fusedlib.peers.loading import need, no_adapter
 
 _GRAPH_SPLITS = 32
@@ -17,14 +17,14 @@ _GRAPH_SPLITS = 32
 
 
 def _with_vllm(
-    rope_cache: Callable[[RopeCache], Launch[tuple[Tensor, ...]]],
+    rope_cache: Callable[[RopeCache], Prepared[tuple[Tensor, ...]]],
     *,
     block_table: Tensor,
     lengths: Tensor,
     scale: float | None = None,
     constant: bool = False,
     **inputs: Any,
-) -> Launch[tuple[Tensor, ...]]:
+) -> Prepared[tuple[Tensor, ...]]:
     """FlashAttention 3's schedule is made once a step for all layers, so it is not timed."""
     flash = vllm.module("vllm_flash_attn")
     need("k" in inputs and "table" in inputs, "vLLM is timed with RoPE and a cache write")

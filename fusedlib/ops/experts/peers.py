@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fusedlib.ops.linear.peers import W8A8, prepared, swiglu, vllm_norm
 from fusedlib.peers import inductor, vllm
-from fusedlib.peers.calls import Launch
+from fusedlib.peers.calls import Prepared
 from fusedlib.peers.loading import need, no_adapter
 from fusedlib.reference.weights import BLOCK, Norm, Weight
 
@@ -42,7 +42,7 @@ def plain(
 
 def _with_inductor(
     x: Tensor, gate_up: Weight, down: Weight, weights: Tensor, ids: Tensor, **options: Any
-) -> Launch[Tensor]:
+) -> Prepared[Tensor]:
     inductor.load()
     halves = gate_up.values.dtype == down.values.dtype == torch.bfloat16
     need(halves, "PyTorch's grouped GEMM is timed on bfloat16 weights only")
@@ -59,7 +59,7 @@ def _with_vllm(
     *,
     tuned: bool,
     **options: Any,
-) -> Launch[Any]:
+) -> Prepared[Any]:
     """vLLM tunes for some shapes on some GPUs only. The arm's name says which kind this is."""
     moe, scaling = vllm.module("model_executor.layers.fused_moe.fused_moe"), down.scaling
     need(gate_up.scaling == scaling, "vLLM needs one weight format for both GEMMs")

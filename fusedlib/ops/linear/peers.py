@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.peers import calls, inductor, pytorch, vllm
-from fusedlib.peers.calls import Launch, Matmul, returning
+from fusedlib.peers.calls import Matmul, Prepared, returning
 from fusedlib.peers.loading import need
 from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.norm import rms_norm
@@ -23,7 +23,7 @@ class W8A8(NamedTuple):
     y: Tensor
 
 
-def vllm_norm(x: Tensor, norm: Norm | None) -> Launch[Tensor]:
+def vllm_norm(x: Tensor, norm: Norm | None) -> Prepared[Tensor]:
     if norm is None:
         return lambda: x
     need(norm.weight.dtype == x.dtype, "vLLM needs a norm weight of x's dtype")
@@ -42,16 +42,16 @@ def swiglu(y: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Launch[Any]:
+def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Prepared[Any]:
     vllm.load()
     norm, format = options.get("norm"), weight.activations
-    before: Launch[Any]
+    before: Prepared[Any]
     if format is None:
         before = vllm_norm(x, norm)
     elif norm is None:
         before = vllm.unfused_silu_mul_quant(calls.Activation(x, format, gated=False))
     else:
-        before = vllm.fused_norm_quant(calls.Norm(x, *norm, format))
+        before = vllm.fused_norm_quant(calls.NormQuant(x, *norm, format))
 
     def activate(y: Tensor) -> Tensor:
         out = y.new_empty(len(y), y.shape[1] // 2)
@@ -63,7 +63,7 @@ def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Launch[Any]:
 
 def _with_inductor(
     gemm: Callable[[Matmul], Tensor], x: Tensor, weight: Weight, **options: Any
-) -> Launch[Any]:
+) -> Prepared[Any]:
     before = inductor.adapter(prepared)(x, options.get("norm"), weight.activations)
     if gemm is vllm.cutlass:
         need(weight.scaling, "an unquantised GEMM is cuBLAS's, as in the inductor arm")
@@ -72,7 +72,7 @@ def _with_inductor(
 
 
 def _chain(
-    before: Launch[Any],
+    before: Prepared[Any],
     gemm: Callable[[Matmul], Tensor],
     activate: Callable[[Tensor], Tensor],
     x: Tensor,
@@ -83,7 +83,7 @@ def _chain(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     **_: Any,
-) -> Launch[Any]:
+) -> Prepared[Any]:
     need(residual is None and scale == 1, "a server adds the residual in its next norm")
     values, scales, scaling, bias = weight
     if scales is None:

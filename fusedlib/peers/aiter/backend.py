@@ -10,13 +10,13 @@ from torch import Tensor
 from fusedlib.errors import Unavailable
 from fusedlib.peers.aiter import norm, rotary, routing
 from fusedlib.peers.aiter.library import need_reachable
-from fusedlib.peers.calls import Latent, Norm, NormRope, Rope, Routing, mla_call
+from fusedlib.peers.calls import Latent, NormQuant, NormRope, Rope, Routing, mla_call
 from fusedlib.reference.formats import Quantized, empty_quantized
 from fusedlib.reference.quant import quantize, split_groups
 
 
 def rms_norm_quant(x: Tensor, weight: Tensor, **options: Any) -> Quantized:
-    call = Norm.of(x, weight, **options)
+    call = NormQuant.of(x, weight, **options)
     if call.residual is None or x.dtype != torch.float16:
         return _norm_quant(call)[0]
     # aiter normalises the float32 sum, which stays finite where the stored one has overflowed.
@@ -97,7 +97,7 @@ def serving(name: str) -> Callable[..., Any]:
     )
 
 
-def _norm_quant(call: Norm, kv: Latent | None = None) -> norm.Pair:
+def _norm_quant(call: NormQuant, kv: Latent | None = None) -> norm.Pair:
     x, format = call.x, call.format
     if not len(x):
         need_reachable(x)

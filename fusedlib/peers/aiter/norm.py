@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.peers.aiter.library import entry, fp8_dtype, need_reachable, on_rocm
-from fusedlib.peers.calls import HALVES, Latent, Launch, Norm, aligned, returning
+from fusedlib.peers.calls import HALVES, Latent, NormQuant, Prepared, aligned, returning
 from fusedlib.peers.loading import need
 from fusedlib.reference.formats import Quantized
 
@@ -16,7 +16,7 @@ Pair = tuple[Quantized, Any]
 """The quantised output, and the second latent's if there is one."""
 
 
-def prepare(call: Norm, kv: Latent | None = None) -> Launch[Pair]:
+def prepare(call: NormQuant, kv: Latent | None = None) -> Prepared[Pair]:
     """The launch for a call. Aligned column-major scales come back unaligned, and say so."""
     format = call.format
     need_reachable(call.x, call.residual, kv.x if kv else None)
@@ -41,9 +41,9 @@ def prepare(call: Norm, kv: Latent | None = None) -> Launch[Pair]:
     return _triton_fused(call, kv)
 
 
-def _hip(call: Norm, kv: Latent | None) -> Launch[Pair]:
+def _hip(call: NormQuant, kv: Latent | None) -> Prepared[Pair]:
     x, format = call.x, call.format
-    inputs: list[Norm | Latent] = [call, kv] if kv else [call]
+    inputs: list[NormQuant | Latent] = [call, kv] if kv else [call]
     for one in inputs:
         width = one.x.shape[1]
         need(one.x.dtype in HALVES, "aiter's HIP norms need bfloat16 or float16")
@@ -79,7 +79,7 @@ def _hip(call: Norm, kv: Latent | None) -> Launch[Pair]:
     return returning((out, kv_out), partial(fused, *args, **options))
 
 
-def _triton_per_token(call: Norm) -> Launch[Pair]:
+def _triton_per_token(call: NormQuant) -> Prepared[Pair]:
     x, residual = call.x, call.residual
     need(not call.keep_normed, "aiter's Triton per-token kernel keeps no unquantised output")
     whole = aligned(x) and x.shape[1] % 16 == 0
@@ -95,7 +95,7 @@ def _triton_per_token(call: Norm) -> Launch[Pair]:
     return returning((out, None), partial(step, out.scales, call.weight, call.eps))
 
 
-def _triton_fused(call: Norm, kv: Latent | None) -> Launch[Pair]:
+def _triton_fused(call: NormQuant, kv: Latent | None) -> Prepared[Pair]:
     """The entries that allocate their own outputs, and hold a whole row in one block."""
     format, first = call.format, (call.x, call.weight, call.eps)
     second = (kv.x, kv.weight, kv.eps) if kv else ()

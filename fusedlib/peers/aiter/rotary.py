@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fusedlib.peers.aiter.library import entry, need_reachable, on_rocm
-from fusedlib.peers.calls import Launch, NormRope, Rope, power_of_two, returning
+from fusedlib.peers.calls import NormRope, Prepared, Rope, power_of_two, returning
 from fusedlib.peers.loading import need
 
 _halves = WeakTensorKeyDictionary()
 """Each table's cos and sin as tensors of their own, shared by all the buffers that are timed."""
 
 
-def prepare_rope(call: Rope) -> Launch[tuple[Tensor, Tensor | None]]:
+def prepare_rope(call: Rope) -> Prepared[tuple[Tensor, Tensor | None]]:
     q, k, table = call.q, call.k, call.table
     need_reachable(q, k, table)
     need(call.offsets is None, "aiter is not timed with offsets")
@@ -42,14 +42,14 @@ def prepare_rope(call: Rope) -> Launch[tuple[Tensor, Tensor | None]]:
     return returning((q, k), partial(rotate, *batched, *angles, *style))
 
 
-def prepare_qk_norm_rope(call: NormRope) -> Launch[Tensor]:
+def prepare_qk_norm_rope(call: NormRope) -> Prepared[Tensor]:
     """aiter has this fusion only with a cache write, which a slot of -1 skips."""
     need_reachable(call.qkv, call.table)
     slots = call.positions.new_full(call.positions.shape, -1, dtype=torch.int64)
     return (_hip_qk_norm_rope if on_rocm() else _triton_qk_norm_rope)(call, slots)
 
 
-def _hip_qk_norm_rope(call: NormRope, slots: Tensor) -> Launch[Tensor]:
+def _hip_qk_norm_rope(call: NormRope, slots: Tensor) -> Prepared[Tensor]:
     call.need_warp_per_head("aiter's HIP kernel")
     qkv, heads, head_dim = call.qkv, call.num_kv_heads, call.head_dim
     need(power_of_two(heads) and heads <= 32, f"aiter's HIP kernel cannot take {heads} kv heads")
@@ -67,7 +67,7 @@ def _hip_qk_norm_rope(call: NormRope, slots: Tensor) -> Launch[Tensor]:
     return returning(qkv, step)
 
 
-def _triton_qk_norm_rope(call: NormRope, slots: Tensor) -> Launch[Tensor]:
+def _triton_qk_norm_rope(call: NormRope, slots: Tensor) -> Prepared[Tensor]:
     qkv, q_heads, heads, head_dim = call.qkv, call.num_q_heads, call.num_kv_heads, call.head_dim
     need(power_of_two(head_dim), f"aiter's Triton kernel cannot take a head size of {head_dim}")
     need(q_heads % heads == 0, "aiter needs k's heads to divide q's")

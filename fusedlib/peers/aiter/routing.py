@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from fusedlib.peers.aiter.library import entry, need_reachable, on_rocm
-from fusedlib.peers.calls import Launch, Routing, aligned, returning
+from fusedlib.peers.calls import Prepared, Routing, aligned, returning
 from fusedlib.peers.loading import need
 
 
-def prepare(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
+def prepare(call: Routing) -> Prepared[tuple[Tensor, Tensor]]:
     need_reachable(call.logits)
     call.need_plain("aiter")
     need(call.bias is None or call.scoring == "sigmoid", "aiter takes a bias with sigmoid only")
     return _hip(call) if on_rocm() else _triton(call)
 
 
-def _hip(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
+def _hip(call: Routing) -> Prepared[tuple[Tensor, Tensor]]:
     experts, dropping = call.logits.shape[1], call.topk_groups < call.num_groups
     groups, kept = (call.num_groups, call.topk_groups) if dropping else (1, 1)
     need(groups in (1, 2, 4, 8), "aiter's HIP router takes 1, 2, 4 or 8 groups")
@@ -38,7 +38,7 @@ def _hip(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
     return returning(out, step)
 
 
-def _triton(call: Routing) -> Launch[tuple[Tensor, Tensor]]:
+def _triton(call: Routing) -> Prepared[tuple[Tensor, Tensor]]:
     experts, groups = call.logits.shape[1], call.num_groups
     need(groups in (2, 4, 8, 16), "aiter's Triton router takes 2, 4, 8 or 16 groups")
     fits = experts <= 256 and call.top_k <= 16

@@ -28,7 +28,7 @@ GEMM_DEPTH = 512
 
 
 @dataclass(frozen=True)
-class Point:
+class Contest:
     """One input size, with the kernels under study. The fusion adds its peers."""
 
     fusion: Fusion
@@ -53,7 +53,7 @@ class Point:
         return self.awkward.changed(self.fusion, inputs)
 
 
-def bench(points: Sequence[Point], jobs: int = 1) -> list[Timing]:
+def bench(points: Sequence[Contest], jobs: int = 1) -> list[Timing]:
     """Time each point in both modes.
 
     With several jobs, processes compile their shares side by side, then take turns at the GPU.
@@ -67,7 +67,7 @@ def bench(points: Sequence[Point], jobs: int = 1) -> list[Timing]:
 
 
 @torch.no_grad()
-def _work(points: Sequence[Point]) -> list[list[Timing]]:
+def _work(points: Sequence[Contest]) -> list[list[Timing]]:
     with gpu_turn(timed=False):
         for point in _progress(points, "compile"):
             for adapter in point.adapters().values():
@@ -78,11 +78,11 @@ def _work(points: Sequence[Point]) -> list[list[Timing]]:
         return [time_point(point) for point in _progress(points, "time")]
 
 
-def _progress(points: Sequence[Point], doing: str) -> Any:
+def _progress(points: Sequence[Contest], doing: str) -> Any:
     return tqdm(points, f"{doing} {points[0].fusion.name}", leave=False, disable=None)
 
 
-def time_point(point: Point) -> list[Timing]:
+def time_point(point: Contest) -> list[Timing]:
     torch.cuda.empty_cache()  # frees the last point's graphs, which a capture cannot do
     adapters, missing = _checked(point)
     size = point.fusion.bytes(point.case, point.tokens, point.dtype)
@@ -105,7 +105,7 @@ def time_point(point: Point) -> list[Timing]:
 
 
 @torch.no_grad()
-def host_cost(point: Point) -> HostCost:
+def host_cost(point: Contest) -> HostCost:
     """What one call costs the host, with no CUDA graph. Only the peers' outputs are ready-made."""
     with gpu_turn(timed=False):
         inputs, kernel = point.inputs(), point.kernels[OURS]
@@ -118,7 +118,7 @@ def host_cost(point: Point) -> HostCost:
         return HostCost(point.case.name, time_host(calls, ROUNDS))
 
 
-def _checked(point: Point) -> tuple[dict[str, Adapter], dict[str, str]]:
+def _checked(point: Contest) -> tuple[dict[str, Adapter], dict[str, str]]:
     """The arms whose output is right at this size, and why each other one is left out."""
     passed, missing = {}, {}
     for name, adapter in point.adapters().items():

@@ -18,7 +18,7 @@ from fusedlib.fusions.fusion import Case
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.ops.fp8_linear import KERNEL_TOKENS
 from fusedlib.peers.inductor import one_graph_per_shape
-from fusedlib.study.benchmarks.bench import ROUNDS, Point, bench
+from fusedlib.study.benchmarks.bench import ROUNDS, Contest, bench
 from fusedlib.study.benchmarks.timing import copy_bandwidth
 from fusedlib.study.environment import environment, interpreted
 from fusedlib.study.gpu_lock import gpu_turn
@@ -58,7 +58,7 @@ def measure_layouts(
     return run
 
 
-def points(sizes: Sequence[int]) -> Iterator[Point]:
+def points(sizes: Sequence[int]) -> Iterator[Contest]:
     for name, (shape, odd) in _SHAPES.items():
         fusion = replace(FUSIONS[name], peers=dict)
         op, params = fusion.in_place or fusion.op, {**fusion.cases[0].params, **shape}
@@ -72,7 +72,9 @@ def points(sizes: Sequence[int]) -> Iterator[Point]:
         for size in sizes:
             if name != "fp8_linear" or size <= KERNEL_TOKENS:
                 for label, given, dtype, awkward in layouts:
-                    yield Point(fusion, kernels, Case(name, given, label), size, dtype, 0, awkward)
+                    yield Contest(
+                        fusion, kernels, Case(name, given, label), size, dtype, 0, awkward
+                    )
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from fusedlib.study.checks.diagnosis import Diagnosis, Trial, manner
 from fusedlib.study.checks.worker import Broke, Worker
 from fusedlib.study.environment import default_device
 from fusedlib.study.gpu_lock import gpu_turn
-from fusedlib.study.parts import Study
+from fusedlib.study.parts import Measurement
 
 if TYPE_CHECKING:
     from fusedlib.study.models.model import Record
@@ -36,7 +36,7 @@ _INTERPRETED, _LARGEST = (3, 32), 259
 """Token counts with no GPU: part of a tile and whole tiles in each case, past 256 in one."""
 
 
-class YourStudy(Study):
+class YourStudy(Measurement):
     def __init__(
         self,
         fusion: Fusion,
@@ -195,4 +195,4 @@ def _bench_there(study: YourStudy, served: list[bool]) -> tuple[Bench, dict[str,
 
 
 def _records_there(study: YourStudy, part: str) -> list["Record"]:
-    return list(Study._records(study, part))
+    return list(Measurement._records(study, part))

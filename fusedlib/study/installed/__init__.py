@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from fusedlib.arguments import check_choice
 from fusedlib.errors import FusedlibError, Unavailable
 from fusedlib.evidence.files import reserved
-from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE, MODEL_STUDIES
+from fusedlib.evidence.model_records import DECODE_LAYER, MODEL_STUDIES, STANDALONE
 from fusedlib.evidence.run import Run
 from fusedlib.ops.dispatch import check_backend
 from fusedlib.study.environment import environment
@@ -30,7 +30,7 @@ def measure_in_vllm(
     fusion: str, parts: Iterable[str], options: EngineOptions, out: Path | None, command: str
 ) -> Run:
     """Each part is saved as it ends. One that fails is listed in `Run.skipped`, with why."""
-    check_choice("fusion", fusion, (*MODEL_STUDIES, *FIRST_FIVE), " in vLLM")
+    check_choice("fusion", fusion, (*MODEL_STUDIES, *STANDALONE), " in vLLM")
     check_backend(options.backend)
     parts = list(parts)
     for part in parts:

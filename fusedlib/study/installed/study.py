@@ -14,7 +14,7 @@ from fusedlib.engine.checkpoint import load_config
 from fusedlib.engine.shapes import cut
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.fingerprint import built_in_hashes, executed
-from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE, Logits, Scores, Subject
+from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE, Logits, Scores, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served
 from fusedlib.ops import calls
@@ -40,7 +40,7 @@ class VllmStudy:
 
     def __init__(self, run: Run, parts: list[str], options: EngineOptions, scratch: Path) -> None:
         self.run, self.parts, self.options = run, parts, options
-        fusions = list(FIRST_FIVE) if run.fusion == "all" else [run.fusion]
+        fusions = list(STANDALONE) if run.fusion == "all" else [run.fusion]
         self.switches = Switches(fusions, options.backend, strict=run.fusion != "all")
         known = DATA / "models" / options.model
         self.path = (

@@ -15,7 +15,7 @@ from fusedlib.fusions.fusion import nbytes
 from fusedlib.ops.experts.cases import experts_in_use
 from fusedlib.study.benchmarks.timing import copy_bandwidth
 from fusedlib.study.models.logits import measure_against_float32
-from fusedlib.study.models.model import STEP_CONTEXT, ModelStudy, named_model
+from fusedlib.study.models.model import STEP_CONTEXT, ModelMeasurement, named_model
 from fusedlib.study.step import Prepare, StepTimer, alone, decode_batch, interleave, off_and_on
 
 BATCHES = (1, 8, 32)
@@ -27,7 +27,7 @@ FLOAT32_LAYERS = 4
 ROUNDS = 20
 
 
-class LayerStudy(ModelStudy):
+class LayerStudy(ModelMeasurement):
     """Its steps add the fusions between the GEMMs one at a time, and then the blocks.
 
     Its logits come from decode steps, and are compared with a float32 model's.

@@ -84,7 +84,7 @@ class ModelOptions:
     seed: int = 0
 
 
-class ModelStudy:
+class ModelMeasurement:
     """The parts of one fusion's study, of which the timed ones share one engine.
 
     `ops` maps a fusion's name to the on arm's callable; by default fusedlib's own.
