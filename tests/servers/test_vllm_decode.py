@@ -24,7 +24,7 @@ from fusedlib.study.installed.arms import Arms
 
 SETTINGS = {
     "load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True, "block_size": 32,
-    "max_num_seqs": 4, "max_num_batched_tokens": 128, "max_model_len": 80,
+    "max_num_seqs": 4, "max_num_batched_tokens": 128,
     "kv_cache_memory_bytes": 2**22, "kernel_config": {"enable_jit_warmup": False},
     "compilation_config": {"custom_ops": ["none"]},
 }  # fmt: skip
@@ -44,9 +44,13 @@ def _quick_starts(tmp_path_factory):
 def started(folder, family, backend="reference", **fields):
     _ROPE_DICT.clear()
     try:
-        arms = Arms(str(write_config(folder, family, **fields)), SETTINGS)
+        arms = Arms(
+            str(write_config(folder, family, max_position_embeddings=80, **fields)), SETTINGS
+        )
         if backend:
-            arms.switch_on(Switches(["decode_layer"], backend, strict=True), [])
+            arms.check(switches := Switches(["decode_layer"], backend, strict=True))
+            arms.switch_on(switches, [])
+            print(arms.log)
         yield arms
     finally:
         distributed.cleanup_dist_env_and_memory()
@@ -54,7 +58,7 @@ def started(folder, family, backend="reference", **fields):
 
 def logits(arms, arm):
     """Batches of 1 and 3, after prompts of up to three cache blocks."""
-    texts = accuracy.texts(arms, 4, TOKENS, pretrained=False)
+    texts = accuracy.texts(arms.runner.model_config.hf_config, 4, TOKENS)
     return torch.cat(accuracy.decode_logits(arms, arm, texts, TOKENS))
 
 

@@ -57,14 +57,18 @@ def measure_in_vllm(
 
     with reserved(out), TemporaryDirectory() as scratch:
         study = VllmStudy(run, parts, options, Path(scratch))
+        if "logits" in parts:
+            attempt("float32 logits", study.float32)
         study.start()
         if "gsm8k" in parts:  # first, as a single fusion stays compiled into prefill
             attempt("gsm8k, off", study.gsm8k_off)
+        if fusion == DECODE_LAYER:
+            attempt("start-up check", study.check)
         study.switch_on()
         if "step" in parts:
+            attempt("floor", study.baseline)
             for load in tqdm(options.loads, desc="step", unit="batch"):
                 attempt(f"step {load}", partial(study.step, load))
-            attempt("floor", study.baseline)
             if fusion == DECODE_LAYER:  # a single fusion is compiled into both arms' prefill
                 attempt("TTFT", study.first_token)
         if "logits" in parts:

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
+from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import Answer, Divergence
 from fusedlib.plugins.rules import DENSE_LIMIT
 from fusedlib.study.installed.arms import Arms
@@ -32,18 +33,20 @@ def logit_batches(prompts: int) -> list[int]:
     return sizes
 
 
-def texts(arms: Arms, prompts: int, tokens: int, pretrained: bool) -> list[list[int]]:
+def texts(config: Any, prompts: int, tokens: int, tokenizer: Any = None) -> list[list[int]]:
     """Sequences that end in `tokens` + 1 to decode, after prompts of all lengths in each batch."""
-    config, random = arms.runner.model_config, np.random.default_rng(0)
-    longest = min(LONGEST_PROMPT, config.max_model_len - tokens - 2)
+    random = np.random.default_rng(0)
+    longest = min(LONGEST_PROMPT, config.max_position_embeddings - tokens - 2)
+    if longest < 1:
+        raise InputError(f"logit_tokens: {tokens} do not fit the model's context")
     lengths = [
         int(length) + tokens + 1
         for size in logit_batches(prompts)
         for length in np.linspace(longest, 1, size)
     ]
-    if not pretrained:
-        return [random.integers(config.get_vocab_size(), size=n).tolist() for n in lengths]
-    tokenizer, problems = arms.llm.get_tokenizer(), read_problems("train")
+    if tokenizer is None:
+        return [random.integers(config.vocab_size, size=n).tolist() for n in lengths]
+    problems = read_problems("train")
 
     def text(length: int) -> list[int]:
         chosen = (
@@ -60,6 +63,8 @@ def decode_logits(arms: Arms, arm: str, sequences: list[list[int]], tokens: int)
     arms.use(arm)
     found: list[Tensor] = []
     for size in tqdm(logit_batches(len(sequences)), desc=f"logits, {arm}", unit="batch"):
+        if arms.graphs["off"] and arms.descriptor(size) not in arms.graphs["off"]:
+            raise Unavailable(f"vLLM has no decode graph for batch {size}, so its arms are one")
         batch = sequences[len(found) : len(found) + size]
         prompts = [sequence[: -tokens - 1] for sequence in batch]
         arms.generate(prompts, 1)  # with these cached, no prefill shares a step with a decode
@@ -94,18 +99,18 @@ def _teacher_forced(arms: Arms, prompts: list[list[int]], replies: list[list[int
 
 
 def float32_logits(model: str, sequences: list[list[int]], tokens: int) -> Iterator[Tensor]:
-    """The same rows from transformers' own model."""
+    """The same rows from transformers' own model, before vLLM's back end patches its classes."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
     for sequence in tqdm(sequences, desc="logits, float32", unit="prompt"):
         with torch.inference_mode():
             ids = torch.tensor([sequence[:-1]], device=device)
             logits = exact(ids, logits_to_keep=tokens, use_cache=False).logits[0]
-        yield logits
+        yield logits.cpu()
 
 
 def distance(baseline: Sequence[Tensor], arm: Sequence[Tensor]) -> Divergence:
-    rows = [divergence(*pair) for pair in zip(baseline, arm, strict=True)]
+    rows = [divergence(a.to(b.device), b) for a, b in zip(baseline, arm, strict=True)]
     return Divergence(*map(list, zip(*rows, strict=True)))
 
 

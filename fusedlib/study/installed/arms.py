@@ -41,20 +41,29 @@ class Arms:
         self.log = ""
         self.failure = ""
         """What the start-up check found, if it failed."""
+        self._finding = "the start-up check did not finish"
         self._requests = count()
         self._stock_kernels: dict[str, Any] = {}
+
+    def _chain(self, switches: Switches) -> Decode:
+        if self.decode is None:
+            check_config(self.runner.vllm_config)
+            self.decode = Decode(self.runner, switches.backend)
+            self.decode.starting = False
+        return self.decode
+
+    def check(self, switches: Switches) -> None:
+        """The chain's start-up check. A chain that fails it can still be timed."""
+        share, self._finding = self._chain(switches).check()
+        self.failure = self._finding if share > 1 else ""
 
     def switch_on(self, switches: Switches, batches: Collection[int]) -> None:
         """Capture the on arm's graphs for these batches, and the off arm's once more."""
         if switches.fusions == [DECODE_LAYER]:
-            check_config(self.runner.vllm_config)
-            self.decode = decode = Decode(self.runner, switches.backend)
-            decode.starting = False
-            share, finding = decode.check()
-            self.failure = finding if share > 1 else ""
+            decode = self._chain(switches)
             self._capture("on", batches)
             self.memory["on"] = _memory()
-            self.log = f"{decode.chain.summary()}\n{finding}"
+            self.log = f"{decode.chain.summary()}\n{self._finding}"
             decode.enabled = False
             self._capture("off_again", batches)
         else:

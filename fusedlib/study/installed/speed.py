@@ -103,9 +103,9 @@ def trace(arms: Arms, arm: str, options: EngineOptions, path: Path) -> list[Any]
             _steps(arms, load.batch, SETTLING_STEPS)
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 _steps(arms, load.batch, 6)
-    profiler.export_chrome_trace(str(path))
     events = (event for event in profiler.events() if event.device_type.name == "CUDA")
     kernels = [(event.name, event.time_range.start, event.time_range.end) for event in events]
+    profiler.export_chrome_trace(str(path))
     return one_layer(kernels, arms.runner.model_config.hf_config.num_hidden_layers)
 
 

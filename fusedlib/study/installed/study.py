@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import vllm
 from tqdm.auto import tqdm
+from transformers import AutoTokenizer
 
 from fusedlib.engine.checkpoint import load_config
 from fusedlib.engine.shapes import cut
@@ -64,6 +66,7 @@ class VllmStudy:
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
         self.logit_tokens = options.logit_tokens or (320 if self.pretrained else 32)
         self.off_answers: list[Any] = []
+        self._exact: list[torch.Tensor] = []
 
     def _changes(self) -> str:
         """A model that is cut or set up otherwise must not pass for the whole one."""
@@ -95,7 +98,7 @@ class VllmStudy:
         tokens = max(sum(load.contexts) + _BLOCK * load.batch for load in loads)
         settings: dict[str, Any] = {
             "max_model_len": min(tokens, self.config.max_position_embeddings),
-            "max_num_seqs": max(load.batch for load in loads),
+            "max_num_seqs": -(-max(load.batch for load in loads) // 16) * 16,  # a graph's size
             "kv_cache_memory_bytes": 2 * speed.cached_numbers(self.config) * (tokens + 4 * _BLOCK),
         }
         if not self.pretrained:
@@ -109,6 +112,10 @@ class VllmStudy:
         with gpu_turn(timed=False):
             self.arms = Arms(self.path, unused | settings | {"seed": self.options.seed})
         self.run.environment.versions["vllm"] = vllm.__version__
+
+    @gpu_turn(timed=False)
+    def check(self) -> None:
+        self.arms.check(self.switches)
 
     def switch_on(self) -> None:
         arms, before = self.arms, calls.copy()
@@ -161,14 +168,23 @@ class VllmStudy:
             path = folder / f"{Path(self.options.model).name}.{self.run.fusion}.{arm}.json.gz"
             self.served.timeline[arm] = speed.trace(self.arms, arm, self.options, path)
 
+    @cached_property
+    def _texts(self) -> list[list[int]]:
+        tokenizer = AutoTokenizer.from_pretrained(self.path) if self.pretrained else None
+        return accuracy.texts(self.config, self.options.logit_prompts, self.logit_tokens, tokenizer)
+
+    @gpu_turn(timed=False)
+    def float32(self) -> None:
+        """Call it before `start`. A quantised checkpoint has no float32 form to compare with."""
+        if self.pretrained and not getattr(self.config, "quantization_config", None):
+            self._exact = list(accuracy.float32_logits(self.path, self._texts, self.logit_tokens))
+
     @gpu_turn(timed=False)
     def logits(self) -> None:
-        arms, tokens = self.arms, self.logit_tokens
-        texts = accuracy.texts(arms, self.options.logit_prompts, tokens, self.pretrained)
+        arms, tokens, texts, exact = self.arms, self.logit_tokens, self._texts, self._exact
         off, on = (accuracy.decode_logits(arms, arm, texts, tokens) for arm in ("off", "on"))
         self._record(logits=accuracy.distance(off, on))
-        if self.pretrained and not getattr(self.config, "quantization_config", None):
-            exact = list(accuracy.float32_logits(self.path, texts, tokens))
+        if exact:
             found = Logits(
                 self._subject, tokens * len(texts), accuracy.distance(exact, on),
                 accuracy.distance(exact, off), "stock vLLM", "transformers in float32",
