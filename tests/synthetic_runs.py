@@ -1,6 +1,7 @@
 """Made-up runs with known answers, for the tests of what reads run files."""
 
 import random
+from dataclasses import replace
 
 from fusedlib.evidence.kernel_records import Bench, Check, HostCost, Timing
 from fusedlib.evidence.model_records import (
@@ -13,6 +14,7 @@ from fusedlib.evidence.model_records import (
     Subject,
 )
 from fusedlib.evidence.run import Environment, Run
+from fusedlib.evidence.served_records import Served, ServedStep
 
 COPY = 1e6  # bytes per microsecond
 _noise = random.Random(0)
@@ -100,3 +102,18 @@ def full_run(fusion, case="Qwen3-14B fp8_per_token"):
         logits=[logits(1.1, small)],
         scores=[scores(subject(fusion, "Small", pretrained=True, calls=0))],
     )
+
+
+def served_run(fusion="decode_layer", day=1, on_us=2000, failure=""):
+    """Stock takes 4,000 µs at batch 1, where the floor is 1,000."""
+    steps = [
+        ServedStep(
+            batch, 1024, {"off": noisy(4000 * batch), "on": noisy(on_us * batch)}, {},
+            4 * 10**9 * batch, 8.0 * batch, lengths, launches=(9, 10),
+        )
+        for batch, lengths in [(1, None), (2, None), (2, (48, 2000))]
+    ]  # fmt: skip
+    kernels = [("void flash::attention<128>(Params)", 0.0, 6.0), ("gemm", 5.0, 9.5)]
+    about = replace(subject(fusion), failure=failure)
+    found = Served("vllm 0.36.0", about, 4e6, steps, timeline={"off": kernels, "on": kernels[1:]})
+    return run(fusion=fusion, day=day, served=[found])

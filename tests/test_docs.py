@@ -151,6 +151,7 @@ class Reader:
                 return
             case "measure" if "GPU" in needs:
                 patch.setattr("fusedlib.study.parts.Measurement.take", stop)
+                patch.setattr("fusedlib.study.installed.find_spec", stop)  # looks for vLLM
                 with pytest.raises(Stopped):
                     cli.main()
                 return

@@ -10,6 +10,7 @@ from fusedlib.evidence import timings
 from fusedlib.evidence.accuracy import accuracy_verdict
 from fusedlib.evidence.kernel_records import OURS, Bench, HostCost
 from fusedlib.evidence.run import Run
+from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served import newest as newest_served
 from fusedlib.evidence.speed import serving_verdict, step_verdict
 from fusedlib.evidence.statistics import Estimate, median
@@ -142,9 +143,15 @@ class Summary:
         return [self, *(Summary(self._given, self.live, name) for name in self.devices[1:])]
 
     @property
+    def served(self) -> list[ServedPoint]:
+        """Every fusion's newest timings inside installed engines, on any device."""
+        fusions = dict.fromkeys(run.fusion for run in self.runs if run.served)
+        return [point for fusion in fusions for point in newest_served(self.runs, fusion)]
+
+    @property
     def sources(self) -> list[Run]:
         """The runs of any device that no newer one replaced altogether."""
-        used = list(self.checks)
+        used = list(self.checks) + [point.run for point in self.served]
         for summary in self.by_device:
             used += [run for kernels in summary.kernels for run in kernels.runs]
             used += [run for study in summary.models for run in study.runs.values()]
@@ -170,10 +177,11 @@ class Summary:
         return self
 
     def verdicts(self, fusion: str) -> tuple[Verdict | None, Verdict | None]:
-        """Speed and accuracy over a fusion's models: served ones first, then the worst news."""
+        """The worst news on speed and accuracy: from installed engines, else from served models."""
         studies = [study for study in self.models if study.fusion == fusion]
         served = [study for study in studies if study.serving_verdicts]
-        speed = _weightiest((study.speed for study in served or studies), _SPEED)
+        installed = [point.verdict for point in newest_served(self.runs, fusion)]
+        speed = _weightiest(installed or (study.speed for study in served or studies), _SPEED)
         return speed, _weightiest(study.accuracy for study in studies)
 
     def advice(self, fusion: str) -> str:

@@ -9,10 +9,20 @@ from fusedlib.evidence.run import Run
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served_records import Served, ServedStep
 from fusedlib.evidence.statistics import Estimate, paired_ratio
-from fusedlib.report.document import Block, Bullets, Caption, Folded, Mark, Paragraph, Table
+from fusedlib.report.document import (
+    Block,
+    Bullets,
+    Caption,
+    Folded,
+    Heading,
+    Mark,
+    Paragraph,
+    Table,
+)
+from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_blocks
+from fusedlib.report.wording import NONE
 
-NONE = "\N{EN DASH}"
 _COLUMNS = (
     "model", "batch", "context", "stock TPOT (µs)", "fusedlib TPOT (µs)", "speed-up (95%)",
     "control", "graph alone", "byte floor (µs)", "distinct experts", "launches with PDL",
@@ -53,6 +63,14 @@ def served_blocks(points: Sequence[ServedPoint]) -> list[Block]:
         for run, served, _ in starts
     ]
     return blocks + [Caption(_KEY)] * bool(points) + details
+
+
+def by_fusion(points: Sequence[ServedPoint]) -> list[Block]:
+    blocks: list[Block] = []
+    for fusion in in_reading_order(point.run.fusion for point in points):
+        own = [point for point in points if point.run.fusion == fusion]
+        blocks += [Heading(fusion, 4), *served_blocks(own)]
+    return blocks
 
 
 def run_blocks(run: Run) -> list[Block]:

@@ -6,12 +6,11 @@ from statistics import median
 import plotly.graph_objects as go
 
 from fusedlib.evidence.kernel_records import OURS
-from fusedlib.evidence.model_records import DECODE_LAYER, FIRST_FIVE
-from fusedlib.evidence.served import ServedPoint, newest
+from fusedlib.evidence.model_records import DECODE_LAYER
+from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.summary import Summary
-from fusedlib.report.document import Heading
 from fusedlib.report.render import Document
-from fusedlib.report.served import headline, served_blocks
+from fusedlib.report.served import by_fusion, headline, served_blocks
 from fusedlib.report.study import nothing
 from fusedlib.report.style import NEUTRAL, axis_title, label, layout, look, menu
 
@@ -20,8 +19,8 @@ _WHAT = "run inside an installed engine"
 
 class ServedView:
     def __init__(self, summary: Summary) -> None:
-        self._runs = summary.runs
-        self._points = newest(summary.runs, DECODE_LAYER)
+        self._points = [point for point in summary.served if point.run.fusion == DECODE_LAYER]
+        self._singles = [point for point in summary.served if point.run.fusion != DECODE_LAYER]
 
     def answer(self) -> Document:
         return Document(headline(self._points)) if self._points else nothing(_WHAT)
@@ -30,12 +29,7 @@ class ServedView:
         return Document(served_blocks(self._points)) if self._points else nothing(_WHAT)
 
     def single_fusions(self) -> Document:
-        found = {name: newest(self._runs, name) for name in (*FIRST_FIVE, "all")}
-        blocks = [
-            block
-            for name, points in found.items()
-            for block in [Heading(name, 4), *served_blocks(points)] * bool(points)
-        ]
+        blocks = by_fusion(self._singles)
         return Document(blocks) if blocks else nothing(f"single fusion's {_WHAT}")
 
     def by_batch(self) -> go.Figure | None:
@@ -43,7 +37,9 @@ class ServedView:
         series: dict[str, list[ServedPoint]] = {}
         for point in self._points:
             if point.plain:
-                series.setdefault(f"{_name(point)}, context {point.step.context:,}", []).append(point)
+                series.setdefault(f"{_name(point)}, context {point.step.context:,}", []).append(
+                    point
+                )
         longest_first = sorted(series.items(), key=lambda item: -len(item[1]))
         traces = [(name, t) for name, found in longest_first if found[1:] for t in _lines(found)]
         if not traces:
@@ -72,7 +68,7 @@ class ServedView:
     def _source(self) -> str:
         weights = {"pretrained" if p.served.subject.pretrained else "random" for p in self._points}
         stale = any(point.run.stale for point in self._points)
-        return f"recorded, on {' or '.join(sorted(weights))} weights" + ", stale" * stale
+        return f"recorded on a GPU, with {' or '.join(sorted(weights))} weights" + ", stale" * stale
 
 
 def _name(point: ServedPoint) -> str:

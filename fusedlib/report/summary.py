@@ -28,6 +28,7 @@ from fusedlib.report.document import (
 )
 from fusedlib.report.layouts import layout_table
 from fusedlib.report.render import Document
+from fusedlib.report.served import by_fusion
 from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import count, factor, microseconds, origin, provenance, versions
@@ -50,6 +51,7 @@ def summary_document(summary: Summary, every_point: bool = False) -> Document:
     lead, *others = summary.by_device
     sections = {
         "Verdict": verdict_table(lead),
+        "Inside installed engines": by_fusion(summary.served),
         "Correctness": correctness(lead),
         f"Kernels on {lead.device}": _kernels(lead, every_point),
         "Models, off and on": [*models.speed_table(studies), *models.accuracy_table(studies)],
@@ -139,7 +141,9 @@ def verdict_table(summary: Summary, studies: Sequence[ModelStudy] | None = None)
         rows.append([(page_link(fusion), *stale), *map(verdict_mark, found), advice])
     table = Table(["fusion", "model speed", "accuracy", "switch it on?"], rows)
     shown = [s for s in summary.models if any(s.fusion == study.fusion for study in studies)]
-    return [table, Caption(models.grounds(shown, summary.live))] if rows else []
+    inside = " A speed verdict rests on an installed engine wherever one was timed."
+    grounds = models.grounds(shown, summary.live) if rows else ""
+    return [table, Caption(grounds + inside * bool(summary.served))] if rows else []
 
 
 def correctness(summary: Summary) -> list[Block]:

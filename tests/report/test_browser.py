@@ -11,12 +11,12 @@ from nbclient import NotebookClient
 
 from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
 from fusedlib.report.page import file_name, page
-from tests.synthetic_runs import full_run
+from tests.synthetic_runs import full_run, served_run
 
 STUDIES = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]
 LATER = ["rope_cache", "silu_mul_quant", "fp8_linear"]
 FIGURES = dict.fromkeys(STUDIES, 3) | dict.fromkeys(LATER, 2)
-FIGURES |= {"overview": 1, "serving": 1, "decode_layer": 1}
+FIGURES |= {"overview": 1, "serving": 1, "decode_layer": 3}
 LABEL = "<img src=x onerror=console.error(1)>"
 FACTS = """() => ({
     overflow: document.documentElement.scrollWidth - innerWidth,
@@ -41,6 +41,7 @@ def write_pages(folder):
         older = replace(run.environment, device="Another GPU", created="2019-01-01")
         replace(run, environment=older).save(folder / f"{fusion}.other.json")
     shutil.copy(RECORDED_RUNS / "decode_layer.Qwen3-14B.json", folder)
+    served_run().save(folder / "served.json")
     notebooks = {path.stem: nbformat.read(path, 4) for path in NOTEBOOKS.glob("*.ipynb")}
     kernel = KernelManager()
     kernel.start_kernel()

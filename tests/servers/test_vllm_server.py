@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from tiny import VOCAB, write_qwen3
+from tiny import VOCAB, write_config, write_qwen3, write_tokenizer
 
 from fusedlib.errors import FusedlibError
 from fusedlib.evidence.run import load_run
@@ -29,7 +29,7 @@ def command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     model = write_qwen3(folder / "model")
 
-    def build(fusions="", size=1):
+    def build(fusions="", size=1, model=model):
         return (
             f"FUSEDLIB_FUSIONS={fusions} FUSEDLIB_BACKEND=triton VLLM_CACHE_ROOT={folder}/cache "
             f"{Path(sys.executable).with_name('vllm')} serve {model} --tensor-parallel-size {size} "
@@ -90,6 +90,28 @@ def test_every_worker_runs_our_kernels_and_greedy_tokens_do_not_change(
     for before, after in zip(warm, workers, strict=True):
         served = {name: after[name] - before[name] for name in after}
         assert served == {name: n * TOKENS * len(PROMPTS) for name, n in per_step.items()}
+
+
+def test_two_ranks_decode_a_dense_and_a_moe_layer_as_vllms_prefill_does(command, tmp_path):
+    model = write_tokenizer(write_config(tmp_path / "model", "glm4_moe"))
+    variables = f"FUSEDLIB_CALLS_DIR={tmp_path} FUSEDLIB_RANDOM_WEIGHTS=1"
+    flags = "--load-format dummy --enforce-eager --no-enable-prefix-caching -cc.custom_ops+=none"
+    log, replies = tmp_path / "on.log", []
+    with (
+        serving(f"{variables} {command('decode_layer', 2, model)} {flags}", log) as on,
+        on.watched() as client,
+    ):
+        warm = counts(tmp_path)
+        client.complete(PROMPTS[:1], [], lambda _, text: replies.append(text.split()))
+        workers = counts(tmp_path)
+        longer = " ".join([PROMPTS[0], *replies[0][:8]])
+        client.complete([longer], [], lambda _, text: replies.append(text.split()))
+    assert replies[1][:8] == replies[0][8:]
+    assert len(set(replies[0])) > TOKENS / 2
+    per_step = 2 * 3 + 2 + 4  # attention twice; an MLP; shared experts, router and experts
+    served = [b["decode_layer"] - a["decode_layer"] for a, b in zip(warm, workers, strict=True)]
+    assert served == [per_step * (TOKENS - 1)] * 2
+    assert log.read_text().count("the chain matches vLLM's own forward") == 2
 
 
 def test_a_whole_study_counts_the_kernels_and_claims_no_speed(command, tmp_path):

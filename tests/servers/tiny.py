@@ -34,7 +34,10 @@ def write_qwen3(folder):
     config.quantization_config = QUANTIZATION
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
+    return write_tokenizer(folder)
 
+
+def write_tokenizer(folder):
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

@@ -1,0 +1,54 @@
+"""Timings from installed engines, from the options to the summary."""
+
+from dataclasses import replace
+
+import pytest
+
+from fusedlib.errors import InputError
+from fusedlib.evidence.run import load_run
+from fusedlib.evidence.summary import Summary
+from fusedlib.report.summary import summary_document
+from fusedlib.study.installed.options import EngineOptions
+from tests.synthetic_runs import served_run
+
+
+def test_served_lists_the_newest_sound_timing_of_each_plain_batch(tmp_path):
+    served_run(day=2).save(tmp_path / "run.json")
+    others = [
+        served_run(day=1, on_us=3000),
+        served_run(day=3, on_us=10, failure="the chain differs"),
+        served_run("rope", day=3, on_us=3900),
+    ]
+    first, second = Summary([load_run(tmp_path / "run.json"), *others]).to_json()["served"]
+    assert (first["engine"], first["model"], first["context"]) == ("vllm 0.36.0", "Model", 1024)
+    assert (first["batch"], second["batch"], first["floor_us"]) == (1, 2, 1000)
+    assert first["us"] == pytest.approx({"stock": 4000, "fusedlib": 2000}, rel=0.01)
+    low, high = first["intervals"]["fusedlib"]
+    assert low <= first["us"]["fusedlib"] <= high
+
+
+def test_the_interpreters_times_are_never_served():
+    run = served_run()
+    interpreted = replace(run, environment=replace(run.environment, interpreted=True))
+    assert Summary([interpreted]).to_json()["served"] is None
+
+
+@pytest.mark.parametrize(("on_us", "word"), [(2000, "gain"), (5000, "regression")])
+def test_an_installed_engine_decides_the_verdict_and_is_in_the_summary(on_us, word):
+    summary = Summary([served_run(on_us=on_us)])
+    assert summary.verdicts("decode_layer")[0].verdict == word
+    text = summary_document(summary).markdown()
+    assert "48 to 2,000" in text
+    assert f"| {4000 / on_us:.2f} (" in text
+
+
+def test_a_batch_may_name_its_context_or_a_range():
+    loads = EngineOptions("m", ["2", " 1x4096", "3x200-400"], skewed=[8]).loads
+    assert [load.contexts for load in loads[:3]] == [[1024, 1024], [4096], [400, 300, 200]]
+    assert [load.skewed for load in loads] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("text", ["0", "", "8x", "8x400-200", "-1", "1x64", "1.5", "9" * 99])
+def test_a_bad_batch_is_refused_by_name(text):
+    with pytest.raises(InputError, match=r"^batches: "):
+        EngineOptions("m", [text])
