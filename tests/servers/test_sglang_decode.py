@@ -104,7 +104,9 @@ def assert_decodes_like_sglang(model, tolerance=0.03):
     before = calls.copy()
     got = decode(model)
     assert any(op == "linear" for op, _ in calls - before)
+    signature = inspect.signature(model.model.model.forward)
     del model.model.model.forward
+    assert inspect.signature(model.model.model.forward) == signature  # prefill graphs read it
     before = calls.copy()
     want = decode(model)
     assert calls == before
@@ -157,9 +159,9 @@ def fp8_kernels(monkeypatch):
     def blocks(input, weight, weight_scale, **_):
         return (input.float() @ expand(weight, weight_scale).T).to(input.dtype)
 
-    def experts(method, layer, dispatched):
+    def experts(method, layer, dispatch_output):
         info = method.get_triton_quant_info(layer)
-        x, (weights, ids, _) = dispatched.hidden_states, dispatched.topk_output
+        x, (weights, ids, _) = dispatch_output.hidden_states, dispatch_output.topk_output
         w13, w2 = expand(info.w13_weight, info.w13_scale), expand(info.w2_weight, info.w2_scale)
         gate, up = torch.einsum("th,tkih->tki", x.float(), w13[ids]).chunk(2, -1)
         out = torch.einsum("tki,tkhi,tk->th", gate * gate.sigmoid() * up, w2[ids], weights)
@@ -170,6 +172,7 @@ def fp8_kernels(monkeypatch):
         monkeypatch.setattr(module, "dispatch_w8a8_block_fp8_linear", lambda **_: blocks)
     monkeypatch.setattr(fp8, "cutlass_fp8_supported", lambda: True)
     monkeypatch.setattr(fp8, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(fp8.Fp8MoEMethod, "apply", experts)
 
 

@@ -5,6 +5,7 @@ for the decoder inside it, so the LM head and the logits stay SGLang's.
 """
 
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 from unittest.mock import patch
 
@@ -78,23 +79,19 @@ class Decode:
             )
         self.adapter = SglangAdapter(runner)
         self.chain = Chain(decoder, runner.model_config.hf_config, self.adapter, backend)
-        self._stock, self.chain.decoder.forward = self.chain.decoder.forward, self.forward
-        self._prepared = Slot()
+        self._stock, self._prepared = self.chain.decoder.forward, Slot()
+        # SGLang's prefill graphs read the signature.
+        self.chain.decoder.forward = update_wrapper(partial(self.forward), self._stock)
         runner.capture_head_hooks.append(self._prepare_in_graph)
 
     def forward(
-        self,
-        input_ids: Tensor,
-        positions: Tensor,
-        forward_batch: Any,
-        input_embeds: Tensor | None = None,
-        *args: Any,
-        **named: Any,
+        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, *args: Any, **named: Any
     ) -> Any:
         if not self._takes(forward_batch):
-            return self._stock(input_ids, positions, forward_batch, input_embeds, *args, **named)
+            return self._stock(input_ids, positions, forward_batch, *args, **named)
         self.adapter.step = self._prepared.take() or self._step(forward_batch)
-        return self.chain(self.chain.embed(input_ids, input_embeds), positions)
+        embedded = args[0] if args else named.get("input_embeds")
+        return self.chain(self.chain.embed(input_ids, embedded), positions)
 
     def _prepare_in_graph(self, _: Any, batch: Any) -> None:
         """Early in a graph, SGLang tells its overlap scheduler that `req_to_token` is free to
