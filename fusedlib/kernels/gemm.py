@@ -160,7 +160,8 @@ def gemm_kernel(
     if W8A8 and not P.blockwise:
         total *= row_scale[:, None]
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + rows, real & (split == 0), 0.0).to(tl.float32)[:, None]
+        bias = tl.load(bias_ptr + rows, real, 0.0).to(tl.float32)[:, None]
+        total += tl.where(split == 0, bias, 0.0)
     T: tl.constexpr = out_ptr.dtype.element_ty
     if P.gated:
         halves = tl.reshape(narrow(total, T), (2, COLUMNS, P.tile_tokens))

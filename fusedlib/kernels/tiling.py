@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
 
 def matrix(weight: Weight) -> Matrix:
     values = weight.values
-    return Matrix(values.device, values.dtype, *values.shape[-2:], weight.scaling)
+    return Matrix(values.device, values.dtype, values.shape[-2], values.shape[-1], weight.scaling)
 
 
 class Tiling(NamedTuple):

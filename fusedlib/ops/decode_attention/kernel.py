@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ def plan(
     tile_width = max(bucket(width), 16)
     s = split(device, sequences * key_heads, tile_width * max(dtype.itemsize, 2))
     format = Format("fp8_static", fp8_dtype=dtype) if dtype in FP8 else Format("fp8_static")
-    common = fp8_fields(device, format) | {
+    common: dict[str, Any] = fp8_fields(device, format) | {
         "key_heads": key_heads,
         "group": heads // key_heads,
         "width": width,
@@ -118,8 +118,8 @@ def decode_attention(
     means = q.new_empty(places, heads, width, dtype=torch.float32)
     log_sums, out = means.new_empty(places, heads), q.new_empty(q.shape)
     paged = (key_cache, value_cache, block_table, lengths, k_scale)
-    rest = (key_cache.stride()[:3], value_cache.stride()[:3], block_table.stride(0))
-    rest += (row_stride(table), sequences, eps, scale * math.log2(math.e))
+    strides = (key_cache.stride()[:3], value_cache.stride()[:3], block_table.stride(0))
+    rest = (*strides, row_stride(table), sequences, eps, scale * math.log2(math.e))
     launch(
         cached_kernel,
         places * cached.key_heads,

@@ -1,5 +1,7 @@
 """Choosing a linear layer's kernels: a GEMV for a few tokens, and a GEMM for more."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,9 @@ def quantizes(tokens: int, weight: Weight) -> bool:
 
 
 def normed(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else rms_norm(x, norm.weight, eps=norm.eps, backend="triton")
+    if norm is None:
+        return x
+    return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, backend="triton"))
 
 
 def fusable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
@@ -38,7 +42,8 @@ def fusable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
 
 def quantized(x: Tensor, weight: Weight, norm: Norm | None) -> tuple[Tensor, Tensor]:
     """FP8 codes and scales: by groups for a weight with block scales, else by token."""
-    options = {"quant": "fp8_per_token", "fp8_dtype": weight.values.dtype, "backend": "triton"}
+    options: dict[str, Any] = {"fp8_dtype": weight.values.dtype, "backend": "triton"}
+    options["quant"] = "fp8_per_token"
     if weight.scaling == "block":
         options |= {"quant": "fp8_per_group", "scale_layout": "column"}
     if norm is None:
