@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,11 +29,11 @@ def need(condition: object, reason: str) -> None:
 
 def no_adapter(kernels: str) -> Callable[..., NoReturn]:
     """An arm for a peer that exists but is not timed, so that every table shows the gap."""
+    return partial(_refuse, f"fusedlib has no adapter for {kernels}")
 
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise Unavailable(f"fusedlib has no adapter for {kernels}")
 
-    return refuse
+def _refuse(reason: str, /, *_: object, **__: object) -> NoReturn:
+    raise Unavailable(reason)
 
 
 def loader(title: str) -> Callable[[Callable[[], str]], Callable[[], str]]:

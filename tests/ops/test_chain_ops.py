@@ -1,5 +1,6 @@
 """linear, decode_attention and experts: other launch shapes, their judges, peers and errors."""
 
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -173,3 +174,9 @@ def test_a_wrong_argument_is_named(name, variant, wrong, message):
     inputs = PLAIN.inputs(fusion, fusion.variants[variant], 3, torch.bfloat16, CPU)
     with pytest.raises(fl.InputError, match=message):
         fusion.op(**inputs | wrong(inputs))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_fusion_reaches_the_benchmarks_worker_processes(name):
+    fusion = fl.FUSIONS[name]
+    assert pickle.loads(pickle.dumps(fusion)).peers().keys() == fusion.peers().keys()

@@ -173,6 +173,10 @@ def _case(
     return Case(model, sizes | params, labelled(label, scaling))
 
 
+def _is_small(case: Case) -> bool:
+    return case.model == "Small"
+
+
 def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     """The GEMMs of `fp8_linear`'s cases, in each format, with the norm of those that have one."""
     cases = [
@@ -226,7 +230,7 @@ FUSION = Fusion(
             "the GEMM for larger batches lacks an option that the GEMV has",
             tokens=20,
             params={"outputs": 520},
-            suits=lambda case: case.model == "Small",
+            suits=_is_small,
         )
     ],
     tokens=(1, 4, 8, 32, 64),

@@ -51,7 +51,7 @@ def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Prepared[Any]:
     elif norm is None:
         before = vllm.unfused_silu_mul_quant(calls.Activation(x, format, gated=False))
     else:
-        before = vllm.fused_norm_quant(calls.NormQuant(x, *norm, format))
+        before = vllm.fused_norm_quant(calls.NormQuant(x, norm.weight, norm.eps, format))
 
     def activate(y: Tensor) -> Tensor:
         out = y.new_empty(len(y), y.shape[1] // 2)
