@@ -49,15 +49,16 @@ def start(tmp_path, monkeypatch, caplog):
         inspect.unwrap(method) for method in (ModelRunner.load_model, ModelRunner.init_cuda_graphs)
     )
 
-    def start(family, fields=None, backend="reference", **flags):
-        folder = write_config(tmp_path, family, **fields or {})
+    def start(family, fields=None, backend="reference", rank=0, **flags):
+        folder = write_config(tmp_path / str(rank), family, **fields or {})
         args = ServerArgs(
             model_path=str(folder), device="cpu", load_format="dummy", skip_tokenizer_init=True,
             attention_backend="torch_native", max_total_tokens=512, max_running_requests=4, **flags,
         )  # fmt: skip
-        publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0))
+        publish(args, role="scheduler", ranks=SpawnRanks(world_rank=rank))
         initialize_moe_config()
-        parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        store = f"file://{tmp_path}/store"
+        parallel_state.init_distributed_environment(flags.get("tp_size", 1), rank, store, 0, "gloo")
         parallel_state.initialize_model_parallel(backend="gloo")
         config = ModelConfig.from_server_args(args)
         bootstrap.init_layer_runtime(model_config=config)
@@ -86,7 +87,8 @@ def batch_of(model, requests, lengths):
         out_cache_loc=model.req_to_token_pool.req_to_token[requests, lengths - 1].long(),
         capture_hidden_mode=CaptureHiddenMode.NULL,
     )  # fmt: skip
-    model.kv_index_translator.bind_runner_slots(batch)
+    if hasattr(model, "kv_index_translator"):  # SGLang 0.5
+        model.kv_index_translator.bind_runner_slots(batch)
     return batch
 
 
@@ -114,13 +116,33 @@ def assert_decodes_like_sglang(model, tolerance=0.03):
     assert errors.median() < tolerance  # a near-tie sends a row to another expert
 
 
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 64}
+DEEPSEEK = {"rope_parameters": YARN, "moe_layer_freq": 1, "scoring_func": "softmax"}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_passes_the_check_and_gives_sglangs_logits(start, caplog, family):
-    model = start(family)
+    model = start(family, DEEPSEEK if family == "deepseek_v2" else None)
     assert "the chain matches SGLang's own forward" in caplog.text
     left = [line for line in caplog.text.splitlines() if ": left " in line]
     assert len(left) == (family == "deepseek_v2"), left  # its attention is MLA
     assert_decodes_like_sglang(model)
+
+
+@pytest.mark.parametrize("family", ["llama", "glm4_moe", "deepseek_v2"])
+def test_two_ranks_give_sglangs_logits(start, monkeypatch, family):
+    create, gloo_only = parallel_state.init_model_parallel_group, {
+        "use_pynccl": False, "use_custom_allreduce": False, "use_message_queue_broadcaster": False
+    }  # fmt: skip
+    monkeypatch.setattr(
+        parallel_state, "init_model_parallel_group", lambda *a, **k: create(*a, **k | gloo_only)
+    )
+
+    def serve(rank):
+        fields = DEEPSEEK if family == "deepseek_v2" else None
+        assert_decodes_like_sglang(start(family, fields, rank=rank, tp_size=2))
+
+    torch.multiprocessing.start_processes(serve, nprocs=2, start_method="fork")
 
 
 def test_the_triton_kernels_read_sglangs_cache(start, monkeypatch):
@@ -129,8 +151,9 @@ def test_the_triton_kernels_read_sglangs_cache(start, monkeypatch):
     assert_decodes_like_sglang(start("qwen3", {"num_hidden_layers": 1}, backend="triton"))
 
 
-def test_pages_of_several_tokens_pass_the_check(start, caplog):
-    start("qwen3", page_size=16)
+@pytest.mark.parametrize("cache", [{"page_size": 16}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
+def test_larger_pages_and_an_fp8_cache_pass_the_check(start, caplog, cache):
+    start("qwen3", **cache)
     assert "attention block: fused 2" in caplog.text
 
 

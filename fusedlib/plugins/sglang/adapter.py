@@ -78,7 +78,6 @@ class SglangAdapter(Adapter):
             "it has no RoPE": module.rotary_emb is None,
             f"its cache holds {pool.dtype}": not readable,
             f"its cache's layout is {pool.kv_cache_layout}": pool.kv_cache_layout != "nhd",
-            "its cache's slots are virtual": self.runner.kv_index_translator.is_translating,
             f"its heads have {attn.head_dim} channels": not 16 <= attn.head_dim <= 256,
         }
         leave_if(unknown)

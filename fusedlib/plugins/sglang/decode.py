@@ -52,6 +52,7 @@ def check_config(config: Any) -> None:
             or run.moe.ep_num_redundant_experts
             or run.moe.init_expert_location != "trivial"
         ),
+        "unified memory, whose slots are virtual": settings.get_memory().enable_unified_memory,
         "offloaded weights": run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0,
         # The start-up check needs the weights, the cache and each norm's input.
         "overlapped weight loading": settings.get_model().is_startup_weight_load_overlap,
