@@ -86,6 +86,6 @@ def test_a_real_effect_is_found_in_over_85_percent_of_studies(design, effect, la
 if __name__ == "__main__":
     print("| design | false gain | false regression | 5% found | 25% found |")
     for name in DESIGNS:
-        none, small, large = simulate(name, 2000), *(simulate(name, 500, e) for e in (0.05, 0.25))
+        none, small, large = simulate(name, 1000), *(simulate(name, 200, e) for e in (0.05, 0.25))
         rates = none["gain"] + none["trade-off"], none["regression"], small["gain"], large["gain"]
         print("|", " | ".join([name, *(f"{rate:.1%}" for rate in rates)]), "|")

@@ -35,10 +35,23 @@ def test_kl_runs_from_off_to_on_in_nats():
     assert divergence(off[:1], on[:1])[0] == pytest.approx(0.003485, abs=1e-6)
 
 
-def test_the_real_kernel_is_equivalent_on_a_real_model(pretrained):
+def test_the_real_kernel_is_within_the_control_but_a_few_tokens_do_not_clear_it(pretrained):
     logits = measure_logits(pretrained, fused_ops("rope", "triton"), prompts=4, tokens=4)
     assert (logits.tokens, logits.subject.kernel_calls) == (16, {"rope": 4 * 30})
-    assert logits_verdict(logits).verdict == "equivalent"
+    assert sum(logits.on.mean_kl) < 2 * sum(logits.control.mean_kl)
+    assert logits_verdict(logits).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("wrong_from", [128, 1024])
+def test_sixteen_prompts_reach_a_kernel_that_is_wrong_only_at_late_positions(wrong_from):
+    def rope(positions, *tensors, style):
+        return right(positions % wrong_from, *tensors, style=style)
+
+    right = fused_ops("rope", "reference")["rope"]
+    engine = Engine(TINY, quant=None, context=2048)
+    logits = measure_logits(engine, {"rope": rope}, prompts=16, tokens=4)
+    assert logits.context >= 1024
+    assert logits.on.mean_kl[-1] > 10 * logits.control.mean_kl[-1]
 
 
 def test_the_other_rope_style_on_one_layer_of_thirty_is_caught(pretrained):

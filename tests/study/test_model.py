@@ -100,7 +100,9 @@ def test_finished_rounds_outlive_an_error(error):
         return reference.rope(*tensors, **options)
 
     records = measure_serving(arms(Engine(tiny_config(), context=8), rope), Workload(1, 4, 1))
-    assert [len(arm) for arm in next(records).runs.values()] == [2, 2, 2]
+    serving = next(records)
+    assert [len(arm) for arm in serving.runs.values()] == [2, 2, 2]
+    assert (serving_verdict(serving).verdict == "not comparable") is (error is RuntimeError)
     with pytest.raises(error):
         next(records)
 

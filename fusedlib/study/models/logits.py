@@ -1,6 +1,7 @@
 """How far a fusion moves a model's logits, beside how far mere rounding moves them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,17 +11,21 @@ from tqdm.auto import tqdm
 from fusedlib.arguments import FLOATS
 from fusedlib.engine import Arm, Engine, Ops, fused_ops
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.evidence.model_records import MAX_KL, Divergence, Logits, Subject
+from fusedlib.evidence.model_records import MAX_KL, Divergence, Logits
 from fusedlib.study.models.gsm8k import PROBLEMS, read_problems
 
 CONTROL = "the reference, on inputs moved by at most one bfloat16 rounding"
 
 _ROUNDING = torch.finfo(torch.bfloat16).eps / 2
+_STRIDE = 72
+"""How much further into the context each prompt starts: the 16th lies past position 1,024."""
+_FURTHEST, _EXAMPLES = 2048, 32
 
 
 def measure_logits(engine: Engine, ops: Ops, *, prompts: int, tokens: int | None = None) -> Logits:
     """Feed every arm the same GSM8K questions and worked answers, and compare their logits.
 
+    Other worked examples come first, more for each prompt, so that late positions are compared too.
     With `tokens`, only that many of each answer's tokens go through the fusion and are compared,
     which keeps an interpreted kernel affordable.
     """
@@ -28,7 +33,7 @@ def measure_logits(engine: Engine, ops: Ops, *, prompts: int, tokens: int | None
     references = fused_ops(list(ops), backend="reference")
     off, on = engine.arm(), engine.arm(ops)
     control = engine.arm({name: _rounded_otherwise(op) for name, op in references.items()})
-    return Logits(*_compare(off.logits, on, control, prompts, tokens), CONTROL)
+    return _compare(off.logits, on, control, prompts, tokens, CONTROL)
 
 
 def measure_against_float32(
@@ -38,8 +43,8 @@ def measure_against_float32(
     _check_counts(prompts, tokens)
     # Compiling would take longer than these few calls do.
     baseline = torch.compiler.set_stance("force_eager")(exact.arm().logits)
-    found = _compare(baseline, on, peers, prompts, tokens)
-    return Logits(*found, "the best mix of peers", "the unquantised model in float32")
+    found = _compare(baseline, on, peers, prompts, tokens, "the best mix of peers")
+    return replace(found, baseline="the unquantised model in float32")
 
 
 def _check_counts(prompts: int, tokens: int | None) -> None:
@@ -55,18 +60,27 @@ def _compare(
     control: Arm,
     prompts: int,
     tokens: int | None,
-) -> tuple[Subject, int, Divergence, Divergence]:
-    engine, moved, harmless, compared = on.engine, [], [], 0
+    change: str,
+) -> Logits:
+    engine, moved, harmless, compared, context = on.engine, [], [], 0, 0
     problems = read_problems("test")[:prompts]
-    for problem in tqdm(problems, desc="logits", unit="prompt", leave=False, disable=None):
+    solved = read_problems("train")[:_EXAMPLES]
+    text = "".join(f"Question: {one['question']}\nAnswer: {one['answer']}\n\n" for one in solved)
+    examples = encode(engine, text)[:_FURTHEST]
+    for i, problem in enumerate(tqdm(problems, "logits", unit="prompt", leave=False, disable=None)):
         ids, start = _teacher_forced(engine, problem, tokens)
+        room = max(0, min(engine.context, _FURTHEST) - len(ids))
+        before = examples[: i * _STRIDE % (room + 1)]
+        ids, start = before + ids, len(before) + start
+        context = max(context, len(ids))
         baseline = baseline_logits(ids, start)
         if not baseline.isfinite().all():
             raise Unavailable(f"{engine.name} gives NaN or infinite logits even with no fusion")
         moved.append(divergence(baseline, on.logits(ids, start)))
         harmless.append(divergence(baseline, control.logits(ids, start)))
         compared += len(baseline)
-    return on.subject(), compared, _by_prompt(moved), _by_prompt(harmless)
+    arms = _by_prompt(moved), _by_prompt(harmless)
+    return Logits(on.subject(), compared, *arms, change, context=context)
 
 
 def divergence(off: Tensor, on: Tensor) -> tuple[float, float, float]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -219,6 +219,7 @@ def measure_serving(
     """
     on, engine = arms["on"], arms["on"].engine
     runs: Runs = {}
+    failure = ""
     try:
         for finished in serving_rounds(
             _server(arms["off"]),
@@ -230,10 +231,13 @@ def measure_serving(
             seconds=seconds,
         ):
             runs = finished
+    except Exception as error:
+        failure = f"the engine raised {type(error).__name__}"
+        raise
     finally:
         if runs:
             settings = {**workload.settings(), "slots": engine.slots}
-            yield Serving(on.subject(), workload.name, settings, runs)
+            yield Serving(replace(on.subject(), failure=failure), workload.name, settings, runs)
 
 
 def _server(arm: Arm) -> Serve:
