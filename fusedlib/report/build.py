@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import papermill
+from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 from traitlets.config import Config
 
@@ -55,7 +56,7 @@ def build_report(
     _refuse_unknown("parameter", list(parameters), sorted(set().union(*declared.values())))
     _check_writable(out)
 
-    fresh = out.resolve() / "runs" / datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
+    fresh = out.resolve() / "runs" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
     executed = {}
     # The overview goes last, so that it sees what the studies timed.
     for index, name in enumerate(sorted(chosen, key=lambda n: n == OVERVIEW), 1):
@@ -113,6 +114,8 @@ def _execute(path: Path, parameters: dict[str, Any], title: str) -> NotebookNode
             parameters,
             progress_bar={"desc": title, "unit": "cell"},
             config=KERNEL,
+            # A kernel that Ctrl-C shuts down in the middle of a cell logs a traceback.
+            extra_arguments=["--log-level=CRITICAL"],
             stderr_file=sys.stderr if sys.stderr.isatty() else None,  # the parts' own progress bars
         )
     except papermill.PapermillExecutionError as error:
@@ -120,3 +123,8 @@ def _execute(path: Path, parameters: dict[str, Any], title: str) -> NotebookNode
             f"{path.name} stopped in cell {error.exec_count}, and no page was changed: "
             f"{error.ename}: {error.evalue}"
         ) from None
+    except DeadKernelError:
+        raise FusedlibError(f"{path.name}: its kernel died, and no page was changed") from None
+    except KeyboardInterrupt:
+        print("Interrupted: no page was changed.", file=sys.stderr)
+        raise

@@ -81,6 +81,11 @@ def test_a_failure_in_the_last_notebook_changes_no_page(build, tmp_path):
     assert set(pages(tmp_path).values()) == {"earlier"}
 
 
+def test_a_kernel_that_dies_is_a_message(build):
+    with pytest.raises(FusedlibError, match="its kernel died"):
+        build(only=["overview"], parameters={"code": "import os; os._exit(1)"})
+
+
 def test_ctrl_c_changes_no_page_and_leaves_no_kernel(build, tmp_path):
     stall = (
         f"import os, time; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); "
@@ -93,6 +98,8 @@ def test_ctrl_c_changes_no_page_and_leaves_no_kernel(build, tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script, tmp_path, stall], timeout=50, stderr=-1)
     assert done.stderr.splitlines()[-1] == b"KeyboardInterrupt"
+    assert b"Interrupted: no page was changed." in done.stderr
+    assert b"ipykernel" not in done.stderr
     assert set(pages(tmp_path).values()) == {"earlier"}
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
