@@ -23,7 +23,7 @@ TINY = transformers.LlamaConfig(
 @pytest.fixture(scope="module")
 def pretrained():
     try:
-        return Engine("HuggingFaceTB/SmolLM2-135M-Instruct", quant=None, slots=1, context=256)
+        return Engine("HuggingFaceTB/SmolLM2-135M-Instruct", quant=None, slots=1, context=128)
     except Unavailable as error:
         pytest.skip(str(error))
 
