@@ -219,7 +219,7 @@ def _describe(metrics: Mapping[str, Metric], primary: str) -> Iterator[str]:
 
 
 def _alarm(metrics: Mapping[str, Metric], changes: Mapping[str, Change]) -> str | None:
-    """The primary metric's large harm, and the largest among the guards."""
+    """The primary metric's large harm, and the guards' largest: a mean's, if one is large."""
     sizes = {
         key: abs(changes[key].estimate.value)
         for key, metric in metrics.items()
@@ -227,7 +227,8 @@ def _alarm(metrics: Mapping[str, Metric], changes: Mapping[str, Change]) -> str 
     }
     large = [key for key in sizes if round(sizes[key], 3) >= LARGE]
     primary = next(iter(metrics))
-    worst = sorted((key for key in large if key != primary), key=sizes.__getitem__)[-1:]
+    guards = (key for key in large if key != primary)
+    worst = sorted(guards, key=lambda key: (key.startswith("mean_"), sizes[key]))[-1:]
     text = ", and ".join(
         f"{_in_words(key)} {'fell' if key in _RATES else 'rose'} by {sizes[key]:.0%}"
         for key in [primary] * (primary in large) + worst

@@ -84,6 +84,11 @@ def test_a_real_effect_is_found_in_over_85_percent_of_studies(design, effect, la
 
 
 if __name__ == "__main__":
+    for sd in (0.01, 0.02):
+        print(
+            f"{DEFAULT}, launches of {sd:.0%}: 5% found in",
+            simulate(DEFAULT, 200, 0.05, sd)["gain"],
+        )
     print("| design | false gain | false regression | 5% found | 25% found |")
     for name in DESIGNS:
         none, small, large = simulate(name, 1000), *(simulate(name, 200, e) for e in (0.05, 0.25))
