@@ -1,9 +1,11 @@
 """The hooks on SGLang's own layers, against what those layers give without them."""
 
+import inspect
 import json
 import logging
 import pkgutil
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -21,7 +23,7 @@ from sglang.srt.layers.rotary_embedding import base, factory, get_rope, rope_var
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.models import deepseek_v2, glm4_moe, qwen3, qwen3_moe
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_model, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 from transformers import DeepseekV3Config, Qwen3Config
 
@@ -50,6 +52,7 @@ def engine(tmp_path_factory):
         yield
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
+    reset_context()
 
 
 @pytest.fixture(autouse=True)
@@ -171,11 +174,14 @@ GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
     ],
 )
 def test_routing_chooses_what_sglangs_own_does(mode, biased, shared, options, scaled):
-    layer = topk.TopK(
-        4, layer_id=0, correction_bias=torch.randn(32) / 4 if biased else None,
-        shared_experts=topk.SharedExpertsConfig(num_fused_shared_experts=shared),
-        routed_scaling_factor=2.5, apply_routed_scaling_factor_on_output=scaled, **options,
-    )  # fmt: skip
+    slots = {"shared_experts": topk.SharedExpertsConfig(num_fused_shared_experts=shared)}
+    as_argument = "shared_experts" in inspect.signature(topk.TopK.__init__).parameters
+    with nullcontext() if as_argument else get_model().override(**slots):  # SGLang 0.5
+        layer = topk.TopK(
+            4, layer_id=0, correction_bias=torch.randn(32) / 4 if biased else None,
+            routed_scaling_factor=2.5, apply_routed_scaling_factor_on_output=scaled, **options,
+            **slots if as_argument else {},
+        )  # fmt: skip
     x, logits = torch.randn(5, 8), torch.randn(5, 32)
     weights, ids, _ = layer(x, logits)
     assert hook(layer, HOOKS, "grouped_topk").fused
@@ -190,7 +196,8 @@ QWEN3 = Qwen3Config(
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "glm4_moe"])
-def test_attention_gets_the_same_q_k_and_v(mode, family):
+def test_attention_gets_the_same_q_k_and_v(mode, family, monkeypatch):
+    monkeypatch.setattr(qwen3_moe, "enable_fused_set_kv_buffer", lambda _: False, raising=False)
     sizes = {"hidden_size": 128, "num_heads": 4, "num_kv_heads": 2, "head_dim": 32}
     if family == "qwen3":
         layer = qwen3.Qwen3Attention(**sizes, rms_norm_eps=1e-5)

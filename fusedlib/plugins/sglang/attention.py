@@ -59,6 +59,9 @@ def qk_norm_rope(layer: Any, backend: str) -> bool:
         return split(layer.qkv_proj(hidden_states)[0], positions)
 
     def qwen3_moe(qkv: Tensor, positions: Tensor, forward_batch: Any) -> Any:
+        if hasattr(layer, "_used_fused_qk_norm_rope_last_call"):  # SGLang 0.5
+            layer._used_fused_qk_norm_rope_last_call = True  # or attention skips the cache write
+            return split(qkv, positions)
         return *split(qkv, positions), None  # no positions are left for attention to apply
 
     def glm4_moe(positions: Tensor, hidden_states: Any, forward_batch: Any) -> Any:
