@@ -125,7 +125,7 @@ def answers(arms: Arms, arm: str, problems: int) -> list[Answer]:
                 done(index, reply.outputs[0].text)
 
     arms.use(arm)
-    arms.llm.reset_prefix_cache()
+    arms.forget_prefixes()
     with TemporaryDirectory() as folder:
         resume = Path(folder, "replies.json")
         return answer_problems(complete, problems, resume=resume, label=f"gsm8k, {arm}")

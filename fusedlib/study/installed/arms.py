@@ -69,7 +69,7 @@ class Arms:
         else:
             self._capture("off_again", batches)
             self._recompile(switches, batches)
-        self.llm.reset_prefix_cache()  # the check wrote to blocks that it may hold
+        self.forget_prefixes()  # the check wrote to blocks that the cache may hold
 
     def _recompile(self, switches: Switches, batches: Collection[int]) -> None:
         """A single fusion changes the compiled model, so from here on prefill has it too."""
@@ -107,6 +107,13 @@ class Arms:
         self.manager.graphs = self.graphs[arm]
         if self.decode:
             self.decode.enabled = arm == "on"
+
+    def forget_prefixes(self) -> None:
+        if not self.llm.reset_prefix_cache():  # a step that was scheduled ahead may hold blocks
+            for _ in range(3):
+                self.llm.llm_engine.step()
+            if not self.llm.reset_prefix_cache():
+                raise Unavailable("vLLM would not empty its prefix cache between the arms")
 
     def descriptor(self, batch: int) -> Any:
         """The key of the graph that decodes this batch. Its `num_tokens` includes the padding."""
