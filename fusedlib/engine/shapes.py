@@ -27,6 +27,9 @@ def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, dic
         if layers > total:
             raise InputError(f"layers is {layers}, but the model has only {total}")
         config.num_hidden_layers = layers
+        for field in ("layer_types", "mlp_layer_types"):
+            if kinds := vars(config).get(field):
+                setattr(config, field, kinds[:layers])
         cuts["fewer layers"] = f"Only the first {layers} of {total} layers."
     if tensor_parallel > 1:
         _shard(config, tensor_parallel)
