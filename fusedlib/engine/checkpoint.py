@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from fusedlib.engine.shapes import model_names
 from fusedlib.errors import FusedlibError, InputError, Unavailable
-from fusedlib.reference.formats import BLOCK
-from fusedlib.reference.weights import Weight
+from fusedlib.models import model_names
+from fusedlib.models.quantization import quantization
+from fusedlib.reference.weights import Scaling, Weight, scales_shape
+
+_REPLACED = tuple(f".{of}_scale" for of in ("input", "output", "activation", "q", "k", "v", "kv"))
+"""Static scales of activations, where the engine's are dynamic, and of a cache that is 16-bit."""
 
 
 @contextmanager
@@ -26,7 +29,7 @@ def loading(name: str) -> Iterator[None]:
         yield
     except FusedlibError:
         raise
-    except (OSError, ValueError, HFValidationError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, StrictDataclassError, SafetensorError) as error:
         if Path(name).is_dir():
             raise InputError(f"model: {name} cannot be loaded: {error}") from None
         raise Unavailable(
@@ -42,18 +45,30 @@ def load_config(name: str) -> Any:
 
 def stored_quant(config: Any) -> str | None:
     """The activation format that suits the checkpoint's FP8 weights; None if it has none."""
-    recipe = getattr(config, "quantization_config", None)
-    if not recipe:
+    fields = config.to_dict()
+    if not (stored := quantization(fields, "model")):
         return None
-    method = recipe.get("quant_method")
-    schemes = [group.get("weights") or {} for group in recipe.get("config_groups", {}).values()]
-    eight_bit_floats = all((s.get("type"), s.get("num_bits")) == ("float", 8) for s in schemes)
-    if method not in ("fp8", "compressed-tensors") or not eight_bit_floats:
-        raise InputError(f"model: its {method} weights are not FP8; use a 16-bit or FP8 checkpoint")
-    blocks = [recipe.get("weight_block_size"), *(s.get("block_structure") for s in schemes)]
-    if any(block and list(block) != [BLOCK, BLOCK] for block in blocks):
-        raise InputError(f"model: its FP8 blocks are not {BLOCK} x {BLOCK}")
-    return "fp8_per_group" if any(blocks) else "fp8_per_token"
+    if stored.format != "fp8":
+        raise InputError(
+            f"model: its {stored.method} weights are not FP8; use a 16-bit or FP8 checkpoint"
+        )
+    if not stored.scaling:
+        raise InputError("model: its FP8 scales are not per tensor, channel or 128 x 128 block")
+    if fields["quantization_config"].get("transform_config"):
+        raise InputError("model: its transform_config rotates activations, and the engine does not")
+    return "fp8_per_group" if stored.scaling == "block" else "fp8_per_token"
+
+
+def check_unchanged(model: Any) -> None:
+    """Refuse a model in memory with tensors that its config does not give, such as scales."""
+    with torch.device("meta"):
+        plain = AutoModelForCausalLM.from_config(model.config).state_dict()
+    for key, tensor in model.state_dict().items():
+        if key not in plain or tensor.shape != plain[key].shape or tensor.element_size() == 1:
+            raise InputError(
+                f"model: the engine would misread or ignore its {key}. "
+                "Pass a plain causal language model, or the folder of an FP8 checkpoint"
+            )
 
 
 def load_model(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, dict[nn.Module, Weight]]:
@@ -70,6 +85,11 @@ def load_model(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, dict[nn
             model, report = architecture.from_pretrained(name, use_safetensors=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model: {name} lacks {len(missing)} weights, such as {missing[0]}")
+    if unused := sorted(report["unexpected_keys"]):
+        raise InputError(
+            f"model: {name} holds {len(unused)} tensors that its config.json does not account for, "
+            f"such as {unused[0]}"
+        )
     return model, {module: codes[path] for path, module in model.named_modules() if path in codes}
 
 
@@ -81,14 +101,23 @@ def _read_fp8(
     folder = Path(name if local else snapshot_download(name, allow_patterns="*.safetensors"))
     state: dict[str, torch.Tensor] = {}
     codes = {}
-    for file in folder.glob("*.safetensors"):
-        state |= load_file(file)
+    for file in sorted(folder.glob("*.safetensors")):
+        tensors = load_file(file)
+        if twice := state.keys() & tensors.keys():
+            raise InputError(f"model: {min(twice)} is in {file.name} and in another file of {name}")
+        state |= tensors
+    scaling: Scaling = "block" if blockwise else "channel"
     for key in [key for key, tensor in state.items() if tensor.dtype == torch.float8_e4m3fn]:
-        scales = state.pop(f"{key}_scale_inv", state.pop(f"{key}_scale", None))
-        if scales is None:
-            raise InputError(f"model: {name} has no scale for the FP8 weight {key}")
-        if not blockwise:
+        scales = state.pop(
+            f"{key}_scale_inv" if f"{key}_scale_inv" in state else f"{key}_scale", None
+        )
+        if scales is None or not scales.is_floating_point():
+            raise InputError(f"model: {name} has no float scale for the FP8 weight {key}")
+        shape = scales_shape(state[key].shape, scaling)
+        if not blockwise and scales.numel() in (1, len(state[key])):
             scales = scales.reshape(-1, 1).expand(len(state[key]), 1)
-        weight = Weight(state[key], scales.float(), "block" if blockwise else "channel")
+        if scales.shape != shape:
+            raise InputError(f"model: {key} has scales {list(scales.shape)}, not {list(shape)}")
+        weight = Weight(state[key], scales.float(), scaling)
         codes[key.removesuffix(".weight")], state[key] = weight, weight.dequantize(dtype)
-    return {key: value for key, value in state.items() if not key.endswith("_scale")}, codes
+    return {key: value for key, value in state.items() if not key.endswith(_REPLACED)}, codes

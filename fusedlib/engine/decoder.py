@@ -33,14 +33,25 @@ FAMILIES = (
 )
 
 
-def check_supported(config: Any, context: int) -> None:
-    """Refuse a model that this loop would run differently from transformers."""
+def check_supported(config: Any, context: int, rows: int) -> None:
+    """Refuse a model that this loop would run differently from transformers.
+
+    rows: the positions that a slot holds, which is the context rounded up.
+    """
     if config.model_type not in FAMILIES:
         raise InputError(f"model: the engine runs {', '.join(FAMILIES)}, not {config.model_type}")
     if config.hidden_act != "silu":
         raise InputError(f"model: the engine's activation is silu, not {config.hidden_act}")
     if context > (window := getattr(config, "sliding_window", None) or context):
         raise InputError(f"context {context} passes the model's sliding window of {window}")
+    if not getattr(config, "is_causal", True):
+        raise InputError("model: the engine's attention is causal, but is_causal is false")
+    longest = config.max_position_embeddings
+    if config.rope_parameters["rope_type"] == "dynamic" and rows > longest:
+        raise InputError(
+            f"context {context} takes {rows} positions, and past {longest} the model's "
+            "dynamic NTK changes its angles with every token"
+        )
 
 
 class Layer:
@@ -149,7 +160,7 @@ class Decoder:
         rows = self.pages.rows
         self.layers = [Layer(layer, config, weights, table, rows) for layer in body.layers]
         self.embedding = weights.tensor(body.embed_tokens.weight, std=1.0)
-        tied = config.tie_word_embeddings
+        tied = model.lm_head.weight is body.embed_tokens.weight  # whatever the config says
         self.head = self.embedding if tied else weights.tensor(model.lm_head.weight)
         self.norm = weights.norm(body.norm)
         self.embedding_multiplier = getattr(config, "embedding_multiplier", 1)

@@ -57,20 +57,21 @@ class LoadedModel:
         self.device = _check_device(device, dtype, chunk)
         self.slots, self.context, self.chunk = slots, context, chunk
         self.name, self.pretrained, config = _identify(model)
-        check_supported(config, context)
-        self.config, self.cuts = shapes.cut(config, layers, tensor_parallel)
-        self.notes = list(self.cuts.values())
-        in_memory = isinstance(model, torch.nn.Module)
-        if self.cuts and (self.pretrained or in_memory):
-            raise InputError("layers and tensor_parallel cut seeded models only")
-        self.vocab_size: int = self.config.vocab_size
-
         stored_quant = checkpoint.stored_quant(config)
         self.quant = (stored_quant or "fp8_per_token") if quant == "auto" else quant
         on_gpu = self.device.type == "cuda"
         # The blockwise FP8 GEMM takes tokens four at a time.
         self.row_multiple = 4 if on_gpu and self.quant == "fp8_per_group" else 1
         slot_rows = round_up(context + self.row_multiple - 1, PREFILL_BUCKET if on_gpu else 1)
+        check_supported(config, context, slot_rows)
+        self.config, self.cuts = shapes.cut(config, layers, tensor_parallel)
+        self.notes = list(self.cuts.values())
+        if in_memory := isinstance(model, torch.nn.Module):
+            checkpoint.check_unchanged(model)
+        if self.cuts and (self.pretrained or in_memory):
+            raise InputError("layers and tensor_parallel cut seeded models only")
+        self.vocab_size: int = self.config.vocab_size
+
         generator = torch.Generator(self.device).manual_seed(seed)
         weights = Weights(dtype, SCALINGS.get(self.quant), generator)
 

@@ -16,6 +16,7 @@ from fusedlib.paths import DATA
 
 TYPES = DATA / "models" / "types.json"
 MAX_SIZE = 2**20
+_UNSTATED = object()
 Traits = dict[str, dict[str, Any] | str]
 """For each part of a model, its options, or why it is refused."""
 
@@ -71,8 +72,8 @@ class Fields:
         """The options of a part of this model, or the InputError that refuses it."""
         found, cause = self.known["traits"][part], ""
         for name, switch in self.known.get("switches", {}).items():
-            value = self.setting(name)
-            if part not in switch["traits"] or value is None or value in switch["defaults"]:
+            value = self.setting(name) if part in switch["traits"] else _UNSTATED
+            if value is _UNSTATED or value in switch["defaults"]:
                 continue
             changed = switch["traits"][part]
             if value != switch["probed"] or (cause and not isinstance(changed, str)):
@@ -83,8 +84,8 @@ class Fields:
         return found
 
     def setting(self, name: str) -> Any:
-        """The value that a switch of types.json looks at; None if the config is silent."""
-        return self.written.get(name)
+        """The value that a switch of types.json looks at."""
+        return self.written.get(name, _UNSTATED)
 
     def _wrong(self, names: tuple[str, ...], wanted: str) -> InputError:
         for name in names:

@@ -1,12 +1,14 @@
 """The sizes that one tensor-parallel rank of a model gives each op."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusedlib.errors import InputError
 from fusedlib.models.configs import read_config
 from fusedlib.models.fields import Fields
 
+MAX_LAYERS = 1024
 EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 EPS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
@@ -56,14 +58,14 @@ class Model(Fields):
         self.trait("norm")
         return self.number(*EPS)
 
-    @property
+    @cached_property
     def heads(self) -> Heads:
         query = self.size("num_attention_heads")
         key = self.size("num_key_value_heads", default=query)
         width = self.size("head_dim") if self.get("head_dim") else self.hidden // query
         return Heads(*heads_per_rank(query, key, self.ranks), width)
 
-    @property
+    @cached_property
     def latents(self) -> Latents | None:
         names = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
         return Latents(*map(self.size, names)) if self.get(names[0]) else None
@@ -76,7 +78,7 @@ class Model(Fields):
         given = given or {key: usual[key] for key in usual if key not in ("rope_theta", *SHARE)}
         if not isinstance(given, Mapping):
             raise InputError(f"{self.source}: its rope_scaling must be a dict, not {given!r}")
-        if nested := [value for value in given.values() if isinstance(value, Mapping)]:
+        if nested := _by_layer_kind(given) or _by_layer_kind(usual):
             if nested.count(nested[0]) < len(nested):
                 raise InputError(f"{self.source}: its layers turn by different RoPE tables")
             given = nested[0]
@@ -115,7 +117,7 @@ class Model(Fields):
         """Whether each query and key head gets an RMSNorm before RoPE."""
         return self.trait("qk_norm")["present"]
 
-    @property
+    @cached_property
     def projections(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of attention's first GEMM and of its last."""
         gated = self.trait("projections").get("gated", False)
@@ -127,7 +129,7 @@ class Model(Fields):
         packed = (heads.query * (1 + gated) + 2 * heads.key) * heads.width
         return {"qkv": (packed, hidden), "output": (hidden, heads.query * heads.width)}
 
-    @property
+    @cached_property
     def experts(self) -> int:
         """The number of routed experts; 0 for a dense model."""
         return count if (count := self.count(*EXPERTS)) > 1 else 0
@@ -143,7 +145,7 @@ class Model(Fields):
             found |= {"num_groups": groups, "topk_groups": self.size("topk_group")}
         return found
 
-    @property
+    @cached_property
     def swiglu(self) -> bool:
         """Whether every MLP computes silu(gate) * up, with no clamp or offset."""
         try:
@@ -152,7 +154,7 @@ class Model(Fields):
             return False
         return True
 
-    @property
+    @cached_property
     def mlp_widths(self) -> dict[str, int]:
         """The inner width of the dense MLP, under "", and of an expert, under "expert"."""
         self.trait("mlp")
@@ -165,7 +167,7 @@ class Model(Fields):
             for kind, names in named.items()
         }
 
-    @property
+    @cached_property
     def layers(self) -> list[Layer]:
         self.trait("layers")
         slides = self.get("sliding_window") and self.get("use_sliding_window") is not False
@@ -193,7 +195,8 @@ class Model(Fields):
         return super().setting(name)
 
     def _routed(self) -> list[bool]:
-        count = self.size("num_hidden_layers")
+        if (count := self.size("num_hidden_layers")) > MAX_LAYERS:
+            raise self._wrong(("num_hidden_layers",), f"at most {MAX_LAYERS}")
         if not self.experts:
             return [False] * count
         if kinds := self._each_layer("mlp_layer_types"):
@@ -214,6 +217,10 @@ class Model(Fields):
         if not isinstance(items, list) or not all(isinstance(item, int | str) for item in items):
             raise self._wrong((name,), "a flat list")
         return items
+
+
+def _by_layer_kind(rope: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [value for value in rope.values() if isinstance(value, Mapping)]
 
 
 def per_rank(name: str, size: int, ranks: int) -> int:

@@ -29,7 +29,8 @@ def quantization(config: Mapping[str, Any], source: str) -> Quantization | None:
     if not (recipe := config.get("quantization_config")):
         return None
     try:
-        method = str(recipe.get("quant_method"))
+        method = recipe.get("quant_method")
+        method = str(getattr(method, "value", method))  # an enum, in a model in memory
         return Quantization(method, *_storage(method, recipe), _skipped(recipe))
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise InputError(f"{source}: its quantization_config cannot be read: {error}") from None

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from fusedlib.engine import Engine, fused_ops
@@ -29,7 +30,7 @@ def save_fp8(model, folder, quant, skip="no layer"):
     model.save_pretrained(folder)
     set_recipe(folder, RECIPES[quant])
     state = load_file(folder / "model.safetensors")
-    for key in [key for key in state if "_proj" in key and skip not in key]:
+    for key in [key for key in state if "_proj" in key and "bias" not in key and skip not in key]:
         codes, scales = Weight.quantize(state[key], SCALINGS[quant])[:2]
         state[key] = (codes.float() * 0.75).to(codes.dtype)
         suffix = "_scale_inv" if quant == "fp8_per_group" else "_scale"
@@ -77,6 +78,79 @@ def test_other_quantised_checkpoints_are_refused(tiny, tmp_path):
     set_recipe(tmp_path, {"quant_method": "awq"})
     with pytest.raises(InputError, match="awq weights are not FP8"):
         Engine(tmp_path, **EXACT)
+
+
+def add_tensors(folder, **tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
+
+
+def test_a_head_of_its_own_is_used_though_the_config_ties_it(tiny, tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    add_tensors(tmp_path, **{"lm_head.weight": torch.randn_like(model.lm_head.weight)})
+    expected = type(model).from_pretrained(tmp_path)(torch.tensor([TOKENS])).logits[0]
+    found = Engine(tmp_path, quant=None, **EXACT).arm().logits(TOKENS)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(found, model(torch.tensor([TOKENS])).logits[0], atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [
+        (None, r"does not account for, such as .*weight_scale"),  # ModelOpt's is in another file
+        ({"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
+        (
+            {"config_groups": {"0": {"weights": CHANNELS["weights"] | {"strategy": "group"}}}},
+            "not per tensor, channel or 128 x 128 block",
+        ),
+    ],
+)
+def test_fp8_weights_that_mean_something_else_are_refused(tiny, tmp_path, recipe, cause):
+    save_fp8(tiny("llama"), tmp_path, "fp8_per_token")
+    set_recipe(tmp_path, recipe and RECIPES["fp8_per_token"] | recipe)
+    with pytest.raises(InputError, match=cause):
+        Engine(tmp_path, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mlp.up_proj.weight_zero_point", "does not account for"),
+        ("mlp.up_proj.pre_quant_scale", "does not account for"),
+        ("mlp.up_proj.weight_scale", r"has scales \[3, 2\]"),
+    ],
+)
+def test_no_tensor_of_a_checkpoint_goes_unused(tiny, tmp_path, name, cause):
+    save_fp8(tiny("llama"), tmp_path, "fp8_per_token")
+    add_tensors(tmp_path, **{f"model.layers.0.{name}": torch.ones(3, 2)})
+    with pytest.raises(InputError, match=cause):
+        Engine(tmp_path, **EXACT)
+
+
+def test_a_quantised_model_in_memory_is_refused(tiny):
+    model = tiny("llama")
+    model.config.quantization_config = transformers.FineGrainedFP8Config()
+    model.model.layers[0].mlp.up_proj.register_buffer("weight_scale_inv", torch.ones(1, 1))
+    with pytest.raises(InputError, match=r"up_proj\.weight_scale_inv"):
+        Engine(model, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"is_causal": False}, "is_causal is false"),
+        (
+            {
+                "max_position_embeddings": 8,
+                "rope_parameters": {"rope_type": "dynamic", "factor": 2.0},
+            },
+            "past 8 the model's dynamic NTK",
+        ),
+    ],
+)
+def test_attention_that_the_engine_would_compute_differently_is_refused(tiny, fields, cause):
+    with pytest.raises(InputError, match=cause):
+        Engine(tiny("llama", **fields), **EXACT)
 
 
 def test_a_missing_weight_is_an_error_and_never_random(tiny, tmp_path):

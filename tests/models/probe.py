@@ -7,6 +7,7 @@ reading or from a module of another shape, also refuses it.
 import contextlib
 import copy
 import itertools
+import re
 import sys
 from collections import Counter
 
@@ -89,7 +90,7 @@ class Probe:
         """Each module's arguments and result, and what attention was given."""
         calls = {}
         # Mamba's scan in plain PyTorch takes gigabytes.
-        assert not any("Mamba" in type(module).__name__ for module in self.model.modules())
+        assert not re.search("Mamba|Mixer", str({type(module) for module in self.model.modules()}))
 
         def keep(module, args, kwargs, out):
             calls[module] = [*args, *kwargs.values()], out
@@ -186,7 +187,9 @@ class Probe:
     def qk_norm(self):
         ours, attentions = self.reading(), [call[0] for call in self.ran[1]]
         norms = [m for attention in attentions for m in attention.modules() if is_norm(m)]
-        if attentions and (not norms or ours.latents):
+        if not attentions:
+            return None
+        if not norms or ours.latents:
             return {"present": False}
         query, key, width = ours.heads
         heads = [p for norm in norms for p in norm.parameters() if p.shape == (width,)]

@@ -191,6 +191,8 @@ def switch(tiny, known, defaults, values, changes):
         except Exception:
             continue
         new = {part: traits[part] for part in PARTS if traits[part] != known["traits"][part]}
+        if not isinstance(value, bool | str):  # a count may only seem harmless in so few layers
+            new = {part: why for part, why in new.items() if isinstance(why, str)}
         return found | {"probed": value, "traits": new}
     accepted = [part for part in PARTS if isinstance(known["traits"][part], dict)]
     why = "the effect of this field could not be compared with transformers"
