@@ -36,6 +36,7 @@ _HOMES = {
     "fuse_model": "plugins.transformers",
     "compare_servers": "study.serving.servers",
     "load_run": "evidence.run",
+    "advise": "advice",
     "audit": "report.audit",
     "FusedlibError": "errors",
     "InputError": "errors",

@@ -12,7 +12,8 @@ from fusedlib.paths import PACKAGE
 LAYERS = [
     "errors", "paths", "loading", "evidence", "models",
     "arguments", "reference", "kernels", "peers", "ops",
-    "fusions", "layers", "engine", "plugins", "study", "report", "results", "workbook", "cli",
+    "fusions", "layers", "engine", "plugins", "study", "report", "advice",
+    "results", "workbook", "cli",
     "__init__", "__main__", "template",
 ]  # fmt: skip
 IN_OPS = {"reference": "reference", "cases": "fusions", "catalog": "fusions"}

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fusedlib.cli import audit, measure, new, report, serve
+from fusedlib.cli import advise, audit, measure, new, report, serve
 from fusedlib.errors import FusedlibError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    advise.advise,
     measure.check,
     measure.measure,
     new.new,

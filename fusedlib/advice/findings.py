@@ -1,0 +1,111 @@
+"""All that `advise` finds, and its JSON."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fusedlib.advice import blocks
+from fusedlib.advice.forecast import Shape
+from fusedlib.advice.records import Estimate, Records
+from fusedlib.advice.savings import Saving, savings
+from fusedlib.advice.step import TracedStep
+from fusedlib.errors import InputError
+from fusedlib.models import Model, step_bytes
+from fusedlib.models.configs import is_local
+
+ENGINES = {
+    "vllm": ("vllm serve", "--tensor-parallel-size"),
+    "sglang": ("sglang serve --model-path", "--tp-size"),
+}
+SWITCH = "FUSEDLIB_FUSIONS=decode_layer"
+
+
+class ModelFindings:
+    def __init__(
+        self, model: Model, records: Records, batches: Sequence[int], context: int
+    ) -> None:
+        self.model, self.records, self.batches, self.context = model, records, batches, context
+        self.refusal = blocks.refusal(model)
+        self.fusions = blocks.single_fusions(model)
+        self.blocks: list[blocks.Blocks] = []
+        self.steps: list[Estimate] = []
+        self.no_floor: str | None = None
+        try:
+            shape = Shape(model)
+            self.blocks = shape.blocks
+            self.steps = [records.estimate(shape, batch, context) for batch in batches]
+        except InputError as error:  # a model that gains nothing needs no floor to say so
+            if not (self.refusal and model.get("hidden_size") and model.heads):
+                raise
+            self.no_floor = str(error)
+
+    @property
+    def gigabytes(self) -> float:
+        """The weights and the cache of the largest batch on one GPU."""
+        sizes = step_bytes(self.model, max(self.batches), self.context, self.model.experts)
+        return sum(sizes.values()) / 1e9
+
+    def floors(self, batch: int) -> dict[str, float]:
+        sizes = step_bytes(self.model, batch, self.context) if self.steps else {}
+        return {kind: size / self.records.bandwidth for kind, size in sizes.items()}
+
+    def launch(self, engine: str) -> str | None:
+        return None if self.refusal else f"{SWITCH} {self._serve(engine)}"
+
+    def proof(self, engine: str) -> str | None:
+        """The command that measures the gain on the user's own GPU."""
+        if self.refusal:
+            return None
+        if engine == "vllm" and self.model.ranks == 1:
+            batches = ",".join(map(str, self.batches))
+            options = f"--engine vllm --batches {batches} --context {self.context}"
+            return f"fusedlib measure decode_layer --model {self._name} {options}"
+        serve = f"{self._serve(engine)} --host 127.0.0.1 --port {{port}}"
+        arms = ["--off", serve, "--on", f"{SWITCH} {serve}"]
+        return shlex.join(["fusedlib", "servers", "--fusion", "decode_layer", *arms])
+
+    def _serve(self, engine: str) -> str:
+        command, ranks = ENGINES[engine]
+        return f"{command} {self._name}" + f" {ranks} {self.model.ranks}" * (self.model.ranks > 1)
+
+    @property
+    def _name(self) -> str:
+        source = self.model.source
+        path = Path(source).expanduser()
+        return shlex.quote(
+            str(path.parent if path.is_file() else path) if is_local(source) else source
+        )
+
+    def to_json(self, engine: str) -> dict[str, Any]:
+        return {
+            "model": self.model.source,
+            "refusal": self.refusal,
+            "blocks": [group._asdict() for group in self.blocks],
+            "fusions": self.fusions,
+            "steps": [step._asdict() for step in self.steps],
+            "launch": self.launch(engine),
+            "proof": self.proof(engine),
+        }
+
+
+class TraceFindings:
+    def __init__(self, step: TracedStep, model: ModelFindings | None) -> None:
+        self.step = step
+        self.batch = step.batch or (model.batches[0] if model else None)
+        floors = model.floors(self.batch or 1) if model else {}
+        self.savings: list[Saving] = savings(step, floors)
+        self.too_fast = [row.kind for row in self.savings if row.us < 0.8 * (row.floor_us or 0)]
+        """Classes that beat their floor, as when the model or its settings are not the trace's."""
+
+    def to_json(self) -> dict[str, Any]:
+        step = self.step
+        return {
+            "step_us": step.step_us,
+            "classes": step.classes,
+            "steps": len(step.periods),
+            "device": step.device,
+            "batch": self.batch,
+            "savings": [row._asdict() for row in self.savings],
+            "layer": [step.kernels[index]._asdict() for index in step.layer],
+        }

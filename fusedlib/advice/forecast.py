@@ -1,0 +1,192 @@
+"""Time per output token of a model that was never run, fitted to those that were.
+
+A step takes its bytes over the bandwidth, plus costs that cannot be negative: a share of each kind
+of bytes, a time for each block by its kind, and a constant. It never beats the host's loop.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedlib.advice.blocks import ATTENTION, MOE, blocks, refusal
+from fusedlib.evidence.served import ServedPoint
+from fusedlib.models import Model, model_names, step_bytes
+from fusedlib.models.quantization import quantization
+from fusedlib.plugins.rules import batch_limit
+
+FEWEST_MODELS = 3
+_HOST_BOUND = 1.3
+"""A step this many times as long as its graph and its output head waits for the host."""
+_RIDGE = 0.03
+"""Of fits that are about as good, take the one that spreads the time over more of its terms."""
+
+
+class Shape:
+    """What a forecast needs of a model."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        stored = quantization(model.config, model.source)
+        self.scaling = stored and stored.scaling
+        self.blocks = [] if refusal(model) else blocks(model)
+        moe = any(group.kind == MOE and not group.left for group in self.blocks)
+        self.limit = batch_limit(moe) if self.blocks else 0
+
+    @cached_property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for two configs whose steps launch the same kernels on the same sizes."""
+        sizes = step_bytes(self.model, 2, 2**20).values()
+        return self.model.kind, self.model.ranks, self.scaling, *self.blocks, *sizes
+
+
+class Work(NamedTuple):
+    """A step's floor in µs, and its terms in the blocks that fusedlib takes and in the others."""
+
+    floor: float
+    taken: Counter[str]
+    left: Counter[str]
+
+
+def work(
+    shape: Shape, batch: int, context: int, bandwidth: float, experts: float | None = None
+) -> Work:
+    us = {k: v / bandwidth for k, v in step_bytes(shape.model, batch, context, experts).items()}
+    taken, left = Counter(step=1), Counter[str]()
+    total = len(shape.model.layers)
+    routed = sum(group.layers for group in shape.blocks if group.kind == MOE)
+    for kind, layers, reason in shape.blocks:
+        terms: dict[str, float] = {"block": layers, "block, for each sequence": layers * batch}
+        terms["block, above batch 1"] = layers * (batch > 1)
+        terms["FP8 block"] = layers * bool(shape.scaling)
+        terms["dense bytes"] = us["gemm"] * layers / total / 2
+        terms["dense bytes with block scales"] = terms["dense bytes"] * (shape.scaling == "block")
+        if kind == ATTENTION:
+            terms["cache bytes"] = us["attention"] * layers / total
+        if kind == MOE:
+            terms["MoE block"] = layers
+            terms["MoE block, above batch 1"] = layers * (batch > 1)
+            terms["expert bytes"] = us["experts"] * layers / routed
+        (left if reason else taken).update(terms)
+    return Work(sum(us.values()), +taken, +left)
+
+
+class Sample(NamedTuple):
+    point: ServedPoint
+    shape: Shape
+    work: Work
+    stock: float
+    ours: float
+    outside_graph: float
+    """The floor of the output head, which the graph's replay leaves out."""
+
+    @property
+    def name(self) -> str:
+        return self.point.served.subject.model
+
+    @property
+    def chained(self) -> bool:
+        return self.point.step.launches is not None
+
+    def waits(self, arm: str) -> bool:
+        step = self.point.step
+        replay = step.replay_us.get(arm)
+        busy = replay and np.median(replay) + self.outside_graph
+        return bool(busy and np.median(step.us[arm]) > _HOST_BOUND * busy)
+
+
+def samples(points: Iterable[ServedPoint]) -> list[Sample]:
+    """The plain points of whole models whose configs are in data/models."""
+    found, names = [], model_names()
+    for point in points:
+        step, bandwidth = point.step, point.served.copy_bytes_per_us
+        if point.plain and bandwidth and point.served.subject.model in names:
+            shape = _carried(point.served.subject.model)
+            sized = work(shape, step.batch, step.context, bandwidth, step.experts)
+            stock, ours = (float(np.median(step.us[arm])) for arm in ("off", "on"))
+            head = step_bytes(shape.model, 1, 1)["head"] / bandwidth
+            found.append(Sample(point, shape, sized, stock, ours, head))
+    return found
+
+
+@cache
+def _carried(name: str) -> Shape:
+    return Shape(Model(name))
+
+
+class Fit:
+    """The costs of both arms, from one engine on one GPU."""
+
+    def __init__(self, recorded: Sequence[Sample]) -> None:
+        self.stock = _costs(
+            [
+                (s.work.taken + s.work.left, s.work.floor, s.stock)
+                for s in recorded
+                if not s.waits("off")
+            ]
+        )
+        self.ours = _costs(
+            [
+                (s.work.taken, s.work.floor + _price(self.stock, s.work.left), s.ours)
+                for s in recorded
+                if s.chained and not s.waits("on")
+            ]
+        )
+        self.host = min((s.ours for s in recorded if s.waits("on")), default=0.0)
+
+    def __call__(self, step: Work) -> tuple[float, float] | None:
+        """Stock and with fusedlib; None for a kind of block that no recorded model has."""
+        if ("MoE block" in step.taken and "MoE block" not in self.ours) or not self.ours:
+            return None
+        shared = step.floor + _price(self.stock, step.left)
+        stock, ours = (shared + _price(costs, step.taken) for costs in (self.stock, self.ours))
+        return max(stock, self.host), max(ours, self.host)
+
+
+def _price(costs: dict[str, float], terms: Counter[str]) -> float:
+    return sum(costs.get(name, 0) * amount for name, amount in terms.items())
+
+
+def _costs(rows: Sequence[tuple[Counter[str], float, float]]) -> dict[str, float]:
+    """Least relative squares over rows of terms, time already explained and time measured."""
+    from scipy.optimize import nnls
+
+    if not (names := sorted({name for terms, _, _ in rows for name in terms})):
+        return {}
+    matrix = np.array([[terms[name] / time for name in names] for terms, _, time in rows])
+    excess = [1 - explained / time for _, explained, time in rows]
+    scales = matrix.max(0)
+    damped = np.vstack([matrix / scales, _RIDGE * np.eye(len(names))])
+    found, _ = nnls(damped, np.pad(excess, (0, len(names))))
+    return dict(zip(names, (found / scales).tolist(), strict=True))
+
+
+class LeftOut(NamedTuple):
+    """A recorded speed-up, and its forecast from the other models alone."""
+
+    model: str
+    batch: int
+    context: int
+    measured: float
+    forecast: float | None
+
+    @property
+    def error(self) -> float | None:
+        return self.forecast and self.forecast / self.measured - 1
+
+
+def leave_one_out(recorded: Sequence[Sample]) -> list[LeftOut]:
+    """Like a user's forecast, each knows only the config, and so assumes uniform routing."""
+    rows = []
+    for name in dict.fromkeys(sample.name for sample in recorded):
+        fit = Fit([sample for sample in recorded if sample.name != name])
+        for sample in (s for s in recorded if s.name == name and s.chained):
+            step, bandwidth = sample.point.step, sample.point.served.copy_bytes_per_us or 1
+            times = fit(work(sample.shape, step.batch, step.context, bandwidth))
+            forecast = times[0] / times[1] if times else None
+            rows.append(
+                LeftOut(name, step.batch, step.context, sample.stock / sample.ours, forecast)
+            )
+    return rows

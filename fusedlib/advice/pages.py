@@ -1,0 +1,215 @@
+"""The findings as a document, for a notebook, a terminal or Markdown."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from fusedlib.advice.findings import ENGINES, ModelFindings, TraceFindings
+from fusedlib.advice.forecast import LeftOut
+from fusedlib.advice.records import Estimate, Records
+from fusedlib.advice.step import TracedStep
+from fusedlib.report.document import Block, Caption, Code, Heading, Mark, Paragraph, Table, words
+from fusedlib.report.wording import NONE
+
+LITTLE = 1.05
+_BAR = 44
+_NAME = 40
+
+
+def model_blocks(found: ModelFindings, engine: str) -> Iterator[Block]:
+    model, records = found.model, found.records
+    ranks = f", tensor parallel {model.ranks}" * (model.ranks > 1)
+    yield Heading(f"{model.source} on {records.device.name}{ranks}")
+    yield Paragraph(Mark(_answer(found)))
+    if found.steps:
+        columns = ["batch", "context", "byte floor, µs", "stock, µs", "fusedlib, µs", "speed-up"]
+        yield Table([*columns, "range", "basis"], list(map(_step_row, found.steps)))
+        yield Caption(f"Time per output token (TPOT). {_basis(records)}")
+        if found.gigabytes > (records.device.gigabytes or found.gigabytes):
+            yield Paragraph(
+                f"The weights and the cache of batch {max(found.batches)} take "
+                f"{found.gigabytes:.0f} GB a GPU, and this one has {records.device.gigabytes} GB. "
+                "Raise the tensor parallel size.",
+                "warning",
+            )
+    else:
+        yield Paragraph(f"There is no byte floor. {found.no_floor}.")
+    rows = [
+        [f"decode_layer: {kind} block, {layers} layers", f"no: {left}" if left else "yes"]
+        for kind, layers, left in found.blocks
+    ] or [["decode_layer", f"no: {found.refusal}"]]
+    rows += [[name, f"no: {why}" if why else "has a place"] for name, why in found.fusions.items()]
+    yield Table(["fusion", "applies in vLLM and SGLang"], rows)
+    yield Caption("From the config. A server's log says what it took with your back ends.")
+    if proof := found.proof(engine):
+        yield Paragraph("Switch it on, with fusedlib installed in the engine's environment:")
+        yield Code("\n".join(str(found.launch(name)) for name in ENGINES), "shell")
+        yield Paragraph("Prove the gain on your own GPU:")
+        yield Code(proof, "shell")
+
+
+def _answer(found: ModelFindings) -> str:
+    if found.refusal:
+        return f"Nothing from decode_layer, which does not serve this model: {found.refusal}."
+    if all(step.speedup is None for step in found.steps):
+        return f"decode_layer serves this model, but there is {found.steps[0].basis}."
+
+    def gain(step: Estimate) -> str:
+        if step.speedup is None:
+            return f"unknown at batch {step.batch}"
+        how = "recorded" if step.measured else "forecast" if step.stock_us else None
+        figure = f"{step.speedup:.2f}x"
+        if step.speedup < LITTLE:
+            figure = "little or nothing" if step.speedup > 1 / LITTLE else f"a loss, {figure},"
+        return f"{figure} at batch {step.batch}" + f" ({how})" * bool(how)
+
+    return f"The gain from decode_layer is {'; '.join(map(gain, found.steps))}."
+
+
+def _step_row(step: Estimate) -> list[str]:
+    times = map(_us, (step.floor_us, step.stock_us, step.fusedlib_us))
+    limits = "{:.2f} to {:.2f}".format(*step.speedup_range) if step.speedup_range else NONE
+    return [str(step.batch), f"{step.context:,}", *times, _times(step.speedup), limits, step.basis]
+
+
+def _basis(records: Records) -> str:
+    text = f"The floor is a step's bytes at {records.bandwidth / 1e6:.2f} TB/s, "
+    if not records.samples:
+        return f"{text}the nominal peak. No run of {records.engine} is recorded on this GPU."
+    seeded = not all(sample.point.served.subject.pretrained for sample in records.samples)
+    text += (
+        f"the speed of a plain copy. The baseline is stock {records.engine} on "
+        f"{records.samples[0].point.run.environment.device}, recorded for "
+        f"{', '.join(records.models)}{', with random weights' * seeded}."
+    )
+    if (error := records.worst_error) is not None:
+        text += (
+            f" A forecast's range is the largest error, {error:.0%}, "
+            "with each of those models left out in turn."
+        )
+    return text + " These runs are stale: fusedlib has changed since." * records.stale
+
+
+def left_out_blocks(records: Records) -> list[Block]:
+    """How well the forecast does on models that it has not seen, and what it learned."""
+    if not records.left_out:
+        why = f"too few models are recorded in {records.engine} on {records.device.name}"
+        return [Paragraph(f"There is no forecast to test: {why}.")]
+    rows = [
+        [r.model, str(r.batch), f"{r.context:,}", _times(r.measured), _times(r.forecast), _error(r)]
+        for r in records.left_out
+    ]
+    close = sum(r.error is not None and abs(r.error) <= 0.1 for r in records.left_out)
+    fit = records.fit
+    costs = [
+        [term, *(_cost(term, arm.get(term)) for arm in (fit.stock, fit.ours))] for term in fit.stock
+    ]
+    return [
+        Paragraph(
+            Mark(f"{close} of {len(rows)} forecasts are within 10% of the recorded speed-up.")
+        ),
+        Table(["model left out", "batch", "context", "recorded", "forecast", "error"], rows, 1),
+        Caption(_basis(records)),
+        Table(["fitted cost above the floor", "stock", "fusedlib"], costs),
+    ]
+
+
+def _error(row: LeftOut) -> str:
+    return NONE if row.error is None else f"{row.error:+.1%}"
+
+
+def _cost(term: str, cost: float | None) -> str:
+    return NONE if cost is None else f"{cost:+.0%}" if "bytes" in term else f"{cost:.2f} µs"
+
+
+def trace_blocks(traces: Sequence[TraceFindings], model: ModelFindings | None) -> Iterator[Block]:
+    """A trace is named by its place, since the profiler puts the host's name in a file's."""
+    if len(traces) == 2:
+        first, second = (found.step for found in traces)
+        yield Heading("The two traces")
+        speedup = first.step_us / second.step_us
+        yield Paragraph(Mark(f"The second trace's step is {speedup:.2f}x as fast as the first's."))
+        if (first.device, first.batch or second.batch) != (
+            second.device,
+            second.batch or first.batch,
+        ):
+            yield Paragraph("They differ in their GPU or their batch.", "warning")
+        kinds = dict.fromkeys([*first.classes, *second.classes])
+        pairs = {kind: (first.classes.get(kind, 0), second.classes.get(kind, 0)) for kind in kinds}
+        pairs["whole step"] = first.step_us, second.step_us
+        rows = [[kind, _us(a), _us(b), f"{b - a:+,.0f}"] for kind, (a, b) in pairs.items()]
+        yield Table(["class", "first, µs", "second, µs", "change, µs"], rows)
+    titles = ["The trace"] if len(traces) == 1 else ["The first trace", "The second trace"]
+    for title, found in zip(titles, traces, strict=False):
+        yield Heading(title)
+        yield from _trace(found, model)
+
+
+def _trace(found: TraceFindings, model: ModelFindings | None) -> Iterator[Block]:
+    step, floored = found.step, any(row.floor_us for row in found.savings)
+    glue = sum(row.at_most_us or 0 for row in found.savings if not row.floor_us)
+    excess = sum(row.at_most_us or 0 for row in found.savings) - glue
+    yield Paragraph(
+        Mark(
+            f"A decode step takes {_us(step.step_us)} µs in {len(step.kernels):,} launches. Fusing "
+            f"could save up to {_us(glue)} µs of small kernels and the gaps between launches."
+            + f" The large kernels are {_us(excess)} µs above their byte floors."
+            * floored
+        )
+    )
+    rows = [
+        [kind, str(count), _us(us), f"{us / step.step_us:.1%}", _us(floor), _us(saved)]
+        for kind, us, count, floor, saved in found.savings
+    ]
+    yield Table(["class", "launches", "µs", "share", "byte floor, µs", "could save, µs"], rows)
+    floors = "Name the model to set the classes against their bytes."
+    if model:
+        floors = f"Floors are for batch {found.batch} at context {model.context:,}." * floored
+    yield Caption(
+        f"The median of {len(step.periods)} steps, from {_us(step.periods[0])} to "
+        f"{_us(step.periods[-1])} µs, on {step.device or 'an unnamed GPU'}, "
+        f"{'in a' if step.graphed else 'with no whole-model'} CUDA graph, under the profiler. "
+        f"Savings are upper bounds. {floors}"
+    )
+    if found.too_fast:
+        yield Paragraph(
+            f"Faster than their floors: {', '.join(found.too_fast)}. The trace has another model, "
+            "context, tensor parallel size or cache dtype than the floors, or uneven routing.",
+            "warning",
+        )
+    unknown: dict[str, float] = defaultdict(float)
+    for kernel, share in zip(step.kernels, step.shares, strict=True):
+        unknown[kernel.name] += share * (kernel.kind == "other")
+    names = sorted(unknown, key=unknown.__getitem__, reverse=True)[:5]
+    if largest := [[name, _us(unknown[name])] for name in names if unknown[name] >= 0.5]:
+        yield Table(["unclassified kernel", "µs"], largest)
+    if step.layer:
+        yield Code(_timeline(step))
+        yield Caption(
+            "One layer, from its attention to the next. Dashes are time in which a kernel had "
+            "started, but waited for the one before it (PDL) or ran beside another."
+        )
+
+
+def _timeline(step: TracedStep) -> str:
+    kernels = [(step.kernels[index], step.shares[index]) for index in step.layer]
+    zero = kernels[0][0].start
+    scale = _BAR / (max(kernel.end for kernel, _ in kernels) - zero or 1)
+    lines = [f"{'kernel':{_NAME}}  {'class':14} {'start':>6} {'µs':>6}"]
+    for kernel, share in kernels[:100]:
+        start, own, end = (
+            round((time - zero) * scale) for time in (kernel.start, kernel.end - share, kernel.end)
+        )
+        bar = " " * start + "-" * (own - start) + "#" * max(end - own, 1)
+        name = words(kernel.name).split("::")[-1].removeprefix("triton_")[:_NAME]
+        lines.append(
+            f"{name:{_NAME}}  {kernel.kind:14} {kernel.start - zero:6.1f} {share:6.1f} |{bar}"
+        )
+    return "\n".join(lines)
+
+
+def _us(value: float | None) -> str:
+    return NONE if value is None else f"{value:,.0f}"
+
+
+def _times(value: float | None) -> str:
+    return NONE if value is None else f"{value:.2f}x"

@@ -1,0 +1,107 @@
+"""A model's time per output token on one GPU: recorded, forecast, or only its floor."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import median
+from typing import NamedTuple
+
+from fusedlib.advice.devices import Device, known_device
+from fusedlib.advice.forecast import (
+    FEWEST_MODELS,
+    Fit,
+    LeftOut,
+    Sample,
+    Shape,
+    leave_one_out,
+    samples,
+    work,
+)
+from fusedlib.evidence.run import Run
+from fusedlib.evidence.served import newest
+
+_SAME_CONTEXT = 0.1
+
+
+class Estimate(NamedTuple):
+    batch: int
+    context: int
+    floor_us: float
+    basis: str
+    """Where the times come from, or why there are none."""
+    stock_us: float | None = None
+    fusedlib_us: float | None = None
+    speedup: float | None = None
+    speedup_range: tuple[float, float] | None = None
+    measured: bool = False
+
+
+class Records:
+    """The served runs of the newest recorded release of one engine on one GPU."""
+
+    def __init__(self, runs: Sequence[Run], device: Device, engine: str) -> None:
+        self.device, self.engine = device, engine
+        points = [
+            point
+            for point in newest(runs)
+            if known_device(point.run.environment.device) == device
+            and point.served.engine.split()[0] == engine
+        ]
+        if points:
+            self.engine = max(points, key=lambda p: p.run.environment.created).served.engine
+        self.samples = samples(point for point in points if point.served.engine == self.engine)
+        self.models = sorted({sample.name for sample in self.samples})
+        copies = [sample.point.served.copy_bytes_per_us or 0 for sample in self.samples]
+        self.bandwidth = median(copies) if copies else device.terabytes_per_s * 1e6
+        """Bytes a microsecond: of a recorded copy, or else the nominal peak."""
+
+    @cached_property
+    def fit(self) -> Fit:
+        return Fit(self.samples)
+
+    @cached_property
+    def left_out(self) -> list[LeftOut]:
+        return leave_one_out(self.samples) if len(self.models) >= FEWEST_MODELS else []
+
+    @cached_property
+    def worst_error(self) -> float | None:
+        return max((abs(r.error) for r in self.left_out if r.error is not None), default=None)
+
+    @property
+    def stale(self) -> bool:
+        return any(sample.point.run.stale for sample in self.samples)
+
+    def estimate(self, shape: Shape, batch: int, context: int) -> Estimate:
+        if sample := self._recorded(shape, batch, context):
+            step, speedup = sample.point.step, sample.point.speedup
+            return Estimate(
+                batch, step.context, sample.work.floor, "recorded", sample.stock, sample.ours,
+                sample.stock / sample.ours, speedup.interval, measured=True,
+            )  # fmt: skip
+        step_work = work(shape, batch, context, self.bandwidth)
+        found = Estimate(batch, context, step_work.floor, "")
+        if batch > shape.limit:
+            why = f"above {shape.limit} sequences, " * bool(shape.limit)
+            return found._replace(basis=f"{why}the engine's own kernels run", speedup=1.0)
+        if (error := self.worst_error) is None:
+            few = f"fewer than {FEWEST_MODELS} models are" if self.models else "no model is"
+            return found._replace(basis=f"no forecast: {few} recorded on this GPU")
+        if not (times := self.fit(step_work)):
+            return found._replace(basis="no forecast: no MoE is recorded on this GPU")
+        stock, ours = times
+        # No run shows that the host can drive steps faster than the fastest one recorded.
+        fastest = min(min(sample.stock, sample.ours) for sample in self.samples)
+        low, basis = max(stock, fastest) / max(ours, fastest), "forecast"
+        if shape.model.ranks > 1:
+            low, basis = 1, "forecast, without the all-reduces"
+        limits = min(low, stock / ours) / (1 + error), stock / ours * (1 + error)
+        return Estimate(batch, context, step_work.floor, basis, stock, ours, stock / ours, limits)
+
+    def _recorded(self, shape: Shape, batch: int, context: int) -> Sample | None:
+        found = (
+            sample
+            for sample in self.samples
+            if sample.point.step.batch == batch
+            and abs(sample.point.step.context - context) <= _SAME_CONTEXT * context
+            and sample.shape.identity == shape.identity
+        )
+        return next(found, None)

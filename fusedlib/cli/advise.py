@@ -1,0 +1,51 @@
+"""`fusedlib advise`: what a model would gain, from its config or a profiler trace."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fusedlib.errors import InputError
+
+
+def advise(
+    model: Annotated[
+        str | None, Argument(help="A hub name, a folder, a config.json or a name in data/models.")
+    ] = None,
+    device: Annotated[
+        str | None,
+        Option(help="A GPU, or its bandwidth as in 1.8TB/s. [default: the trace's, or H200]"),
+    ] = None,
+    batches: Annotated[str, Option(help="Sequences that decode together.")] = "1,8,32",
+    context: Annotated[int, Option(help="Tokens in each sequence.")] = 1024,
+    tp: Annotated[int, Option("--tp", help="Tensor parallel size.")] = 1,
+    engine: Annotated[str, Option(help="vllm or sglang.")] = "vllm",
+    trace: Annotated[
+        list[Path] | None,
+        Option(help="A torch profiler trace, .json or .json.gz; twice to compare."),
+    ] = None,
+    runs: Annotated[
+        list[Path] | None, Option(help="Run files or folders in place of the recorded; repeatable.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+) -> None:
+    """Say what a model would gain, and where a traced decode step's time goes. No GPU."""
+    if as_json and markdown:
+        raise InputError("--json and --markdown: choose one")
+    try:
+        sizes = [int(word) for word in batches.split(",")]
+    except ValueError:
+        raise InputError(f"--batches: {batches!r} is not a list such as 1,8,32") from None
+
+    from fusedlib import advice
+
+    found = advice.advise(
+        model, device=device, batches=sizes, context=context, tensor_parallel=tp, engine=engine,
+        trace=trace or (), runs=runs or (),
+    )  # fmt: skip
+    if as_json:
+        print(json.dumps(found.to_json(), indent=2))
+    else:
+        found.print_as(markdown)

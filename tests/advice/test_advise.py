@@ -1,0 +1,158 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import typer.main
+
+import fusedlib as fl
+from fusedlib.cli import app
+from fusedlib.errors import InputError
+from fusedlib.models import read_config
+
+DENSE = ["Qwen3-8B", "Qwen3-14B-FP8", "Qwen3-14B-FP8-dynamic", "Llama-3.1-8B-FP8", "Qwen2.5-7B"]
+ALL = [*DENSE, "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B", "Mixtral-8x7B-FP8"]
+
+
+@pytest.fixture
+def changed(tmp_path):
+    def save(name, **fields):
+        (folder := tmp_path / "my model").mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(read_config(name) | fields))
+        return folder
+
+    return save
+
+
+def test_a_copy_of_a_recorded_config_gets_its_record_and_any_other_a_forecast(
+    served, changed, true_times
+):
+    runs = served(ALL)
+    first, between = fl.advise(changed("Qwen3-8B"), batches=[1, 2], runs=runs).to_json()["steps"]
+    assert (first["stock_us"], first["fusedlib_us"]) == pytest.approx(true_times("Qwen3-8B", 1))
+    assert (first["measured"], between["measured"]) == (True, False)
+    for options in {"context": 8192}, {"tensor_parallel": 2}:
+        assert not fl.advise("Qwen3-8B", runs=runs, **options).steps[0].measured
+    assert not fl.advise(changed("Qwen3-8B", num_hidden_layers=30), runs=runs).steps[0].measured
+
+
+@pytest.mark.parametrize("name", ["Qwen3-32B", "Llama-3-8B", "Qwen3-235B"])
+def test_a_model_that_was_never_run_is_forecast_inside_its_range(served, true_times, name):
+    for step in fl.advise(name, runs=served(ALL)).steps:
+        stock, ours = true_times(name, step.batch)
+        assert (step.stock_us, step.fusedlib_us) == pytest.approx((stock, ours), rel=0.05)
+        assert step.speedup_range[0] < stock / ours < step.speedup_range[1]
+        assert (step.basis, step.measured) == ("forecast", False)
+
+
+def test_a_model_that_is_left_out_has_no_part_in_its_own_forecast(served):
+    def rows(runs):
+        found = fl.advise("Qwen3-8B", runs=runs).to_json()["left_out"]
+        return [row for row in found if row["model"] == DENSE[0]]
+
+    runs = served(DENSE)
+    before, run = rows(runs), json.loads(runs[0].read_text())
+    for step in run["served"][0]["steps"]:
+        step["us"]["on"] = [time * 0.8 for time in step["us"]["on"]]
+    runs[0].write_text(json.dumps(run))
+    assert [row["forecast"] for row in rows(runs)] == [row["forecast"] for row in before]
+    assert all(abs(row["error"]) < 0.05 for row in before)
+    assert all(row["error"] < -0.15 for row in rows(runs))
+    assert "-2" in fl.advise("Qwen3-8B", runs=runs).validation().markdown()
+
+
+def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served, changed):
+    small = changed("Qwen3-8B", num_hidden_layers=4)
+    step = fl.advise(small, runs=served(ALL, host_us=2600)).steps[0]
+    assert (step.fusedlib_us, step.speedup) == (2600, 1)
+    assert fl.advise(small, runs=served(ALL)).steps[0].speedup_range[0] < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded", "options", "cause"),
+    [
+        ("Qwen3-8B", ALL, {"device": "NVIDIA A100-SXM4-40GB"}, "no model is recorded"),
+        ("Qwen3-8B", ALL, {"engine": "sglang"}, "no model is recorded"),
+        ("Qwen3-32B", DENSE[:2], {}, "fewer than 3"),
+        ("Qwen3-235B", DENSE, {}, "no MoE"),
+    ],
+)
+def test_without_runs_to_go_by_there_is_a_floor_and_no_forecast(
+    served, name, recorded, options, cause
+):
+    for step in fl.advise(name, runs=served(recorded), **options).steps:
+        assert step.floor_us > 0
+        assert (step.stock_us, step.fusedlib_us, step.speedup) == (None, None, None)
+        assert cause in step.basis
+
+
+def test_the_floor_of_an_unrecorded_gpu_follows_its_bandwidth():
+    (step,) = fl.advise("Qwen3-8B", device="rtx4090", batches=[1]).steps
+    assert step.floor_us == pytest.approx(15.29e9 / 1.008e6, rel=0.002)
+    assert "Raise the tensor parallel size" in fl.advise("Qwen3-32B", device="L4").text()
+
+
+def test_a_large_batch_gains_nothing(served):
+    advice = fl.advise("Qwen3-8B", batches=[512], runs=served(DENSE))
+    assert "little or nothing at batch 512" in advice.text()
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "cause"),
+    [
+        ("Qwen3-8B", {"quantization_config": {"quant_method": "awq"}}, "its weights are int4"),
+        ("Llama-3-8B", {"model_type": "gemma2"}, "not gemma2"),
+        ("Llama-3-8B", {"model_type": "not_out_yet"}, "not not_out_yet"),
+        ("DeepSeek-V2-Lite", {"dtype": "float16"}, "use bfloat16"),
+    ],
+)
+def test_a_model_that_the_plugins_refuse_gets_the_reason_and_no_launch_line(
+    changed, name, fields, cause
+):
+    advice = fl.advise(changed(name, **fields))
+    assert cause in advice.to_json()["refusal"]
+    assert advice.to_json()["launch"] is None
+    assert "Nothing from decode_layer" in advice.text()
+
+
+def test_blocks_are_taken_one_by_one():
+    found = fl.advise("DeepSeek-V2-Lite").to_json()["blocks"]
+    taken = {group["kind"]: (group["layers"], not group["left"]) for group in found}
+    assert taken == {"attention": (27, False), "MLP": (1, True), "MoE": (26, True)}
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel": 2}, {"engine": "sglang"}])
+def test_the_commands_name_the_folder_and_parse(changed, options):
+    folder = changed("Qwen3-8B")
+    found = fl.advise(folder / "config.json", **options).to_json()
+    launch = shlex.split(found["launch"])
+    assert (launch[0], str(folder) in launch) == ("FUSEDLIB_FUSIONS=decode_layer", True)
+    _, command, *words = shlex.split(found["proof"])
+    assert typer.main.get_command(app).commands[command].make_context(command, words).params
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model": None}, "give a model"),
+        ({"device": "H2000"}, "device: 'H2000' is none of"),
+        ({"batches": [0]}, "batches must be"),
+        ({"context": 1.5}, "context must be"),
+        ({"tensor_parallel": 5}, "does not divide num_attention_heads"),
+        ({"engine": "trt"}, "engine must be"),
+        ({"trace": ["a", "b", "c"]}, "two to compare"),
+        ({"trace": "absent.json"}, "absent.json: No such file"),
+    ],
+)
+def test_a_wrong_argument_is_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        fl.advise(**{"model": "Qwen3-8B"} | options)
+
+
+def test_the_command_prints_json_without_importing_torch_or_transformers(served):
+    command = [sys.executable, "-X", "importtime", "-m", "fusedlib", "advise", "Qwen3-32B"]
+    command += ["--json", "--runs", *served(DENSE)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [step["batch"] for step in json.loads(done.stdout)["steps"]] == [1, 8, 32]
+    assert not {"torch", "transformers"} & set(done.stderr.split())
