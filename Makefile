@@ -13,6 +13,9 @@ $(error TORCH must be locked or system, not $(TORCH))
 endif
 PYTHON := $(VENV)/bin/python
 
+# Without bytecode, every notebook and test worker would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: report test lab peers notebooks figure setup
 
 # The live CPU work is mostly the interpreter's, and idle OpenMP threads only spin beside it.

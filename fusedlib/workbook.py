@@ -18,7 +18,8 @@ from fusedlib.kernels import interpret_without_gpu
 from fusedlib.report.document import Table
 from fusedlib.report.overview import OverviewView
 from fusedlib.report.render import Document
-from fusedlib.report.study import StudyView, source
+from fusedlib.report.source import source
+from fusedlib.report.study import StudyView
 from fusedlib.report.verdicts import verdict_blocks
 
 if TYPE_CHECKING:

@@ -104,16 +104,16 @@ def full_run(fusion, case="Qwen3-14B fp8_per_token"):
     )
 
 
-def served_run(fusion="decode_layer", day=1, on_us=2000, failure=""):
+def served_run(fusion="decode_layer", day=1, on_us=2000, failure="", model="Model", **parts):
     """Stock takes 4,000 µs at batch 1, where the floor is 1,000."""
     steps = [
         ServedStep(
-            batch, 1024, {"off": noisy(4000 * batch), "on": noisy(on_us * batch)}, {},
+            batch, 1024, {"off": samples(4000 * batch), "on": samples(on_us * batch)[::-1]}, {},
             4 * 10**9 * batch, 8.0 * batch, lengths, launches=(9, 10),
         )
         for batch, lengths in [(1, None), (2, None), (2, (48, 2000))]
     ]  # fmt: skip
     kernels = [("void flash::attention<128>(Params)", 0.0, 6.0), ("gemm", 5.0, 9.5)]
-    about = replace(subject(fusion), failure=failure)
+    about = replace(subject(fusion, model), failure=failure)
     found = Served("vllm 0.36.0", about, 4e6, steps, timeline={"off": kernels, "on": kernels[1:]})
-    return run(fusion=fusion, day=day, served=[found])
+    return run(fusion=fusion, day=day, served=[found], **parts)

@@ -46,21 +46,27 @@ def summary(
     runs: Runs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON for a script.")] = False,
     markdown: Markdown = False,
-    every_point: Annotated[bool, typer.Option("--all", help="Add each case and time.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Every section of every run.")] = False,
+    every_point: Annotated[bool, typer.Option("--all", help="--full, with each time.")] = False,
+    fusion: Annotated[list[str] | None, typer.Option(help="Only its runs. Repeatable.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only runs of a model with this name.")] = None,
     device: Device = None,
 ) -> None:
-    """Show the results in run files: verdicts, speed-ups, losses and missing peers."""
+    """Show the results in run files. With no argument, the recorded ones on one screen."""
     from fusedlib.evidence.run import load_runs
-    from fusedlib.evidence.summary import Summary
+    from fusedlib.evidence.summary import Summary, selected
+    from fusedlib.report.brief import brief_document
     from fusedlib.report.summary import summary_document
 
     if as_json and markdown:
         raise InputError("--json and --markdown: choose one")
-    found = Summary(load_runs(runs or []), device=device)
+    found = Summary(selected(load_runs(runs or []), fusion or [], model), device=device)
     if as_json:
         typer.echo(json.dumps(found.to_json(), indent=1))
-    else:
+    elif runs or markdown or full or every_point or fusion or model:
         summary_document(found, every_point).print_as(markdown)
+    else:
+        brief_document(found).print()
 
 
 def compare(

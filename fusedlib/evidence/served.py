@@ -31,10 +31,9 @@ class ServedPoint(NamedTuple):
     def speedup(self) -> Estimate:
         return paired_ratio(self.step.us["off"], self.step.us["on"])
 
-    @property
-    def verdict(self) -> Verdict:
+    def verdict(self, looks: int = 1) -> Verdict:
         step = self.step
-        return step_verdict(Step(self.served.subject, step.batch, step.context, step.us))
+        return step_verdict(Step(self.served.subject, step.batch, step.context, step.us), looks)
 
     def to_json(self) -> dict[str, Any]:
         times = {name: median(self.step.us[arm]) for name, arm in _ARMS.items()}

@@ -9,6 +9,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence import timings
 from fusedlib.evidence.accuracy import accuracy_verdict
 from fusedlib.evidence.kernel_records import OURS, Bench, HostCost
+from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served import newest as newest_served
@@ -20,6 +21,7 @@ from fusedlib.evidence.verdict import Verdict, Word, gravest, recommendation
 TIMED_PARTS = ("steps", "serving", "overhead")
 ACCURACY_PARTS = ("logits", "scores")
 
+_ONLY_IN_THE_LAYER = ("linear", "decode_attention", "experts")
 _HARMS: list[Word] = ["regression", "trade-off", "not comparable"]
 _SPEED: list[Word] = [*_HARMS, "gain", "inconclusive", "equivalent"]
 _ACCURACY: list[Word] = [*_HARMS, "gain", "equivalent", "inconclusive"]
@@ -142,7 +144,7 @@ class Summary:
         """This summary, then each other device's."""
         return [self, *(Summary(self._given, self.live, name) for name in self.devices[1:])]
 
-    @property
+    @cached_property
     def served(self) -> list[ServedPoint]:
         """Every fusion's newest timings inside installed engines, on any device."""
         fusions = dict.fromkeys(run.fusion for run in self.runs if run.served)
@@ -166,6 +168,15 @@ class Summary:
             if any(run.environment.device == self.device for run in study.runs.values())
         ]
 
+    def served_of(self, fusion: str = DECODE_LAYER) -> list[ServedPoint]:
+        return [point for point in self.served if point.run.fusion == fusion]
+
+    @cached_property
+    def served_verdicts(self) -> list[tuple[ServedPoint, Verdict]]:
+        """Largest speed-up first."""
+        points = sorted(self.served, key=lambda point: -point.speedup.value)
+        return [(point, point.verdict(len(self.served_of(point.run.fusion)))) for point in points]
+
     def kernels_of(self, fusion: str) -> Kernels | None:
         return next((kernels for kernels in self.kernels if kernels.fusion == fusion), None)
 
@@ -176,13 +187,24 @@ class Summary:
                 return summary
         return self
 
+    def accuracy_studies(self, fusion: str) -> list[ModelStudy]:
+        """Those that the verdict rests on: for a fusion in an installed engine, every device's."""
+        devices = self.by_device if self.served_of(fusion) else [self]
+        found = {
+            (study.model, *(id(study.runs.get(part)) for part in ACCURACY_PARTS)): study
+            for device in devices
+            for study in device.models
+            if study.fusion == fusion
+        }
+        return list(found.values())
+
     def verdicts(self, fusion: str) -> tuple[Verdict | None, Verdict | None]:
         """The worst news on speed and accuracy: from installed engines, else from served models."""
         studies = [study for study in self.models if study.fusion == fusion]
         served = [study for study in studies if study.serving_verdicts]
-        installed = [point.verdict for point in newest_served(self.runs, fusion)]
+        installed = [found for point, found in self.served_verdicts if point.run.fusion == fusion]
         speed = _weightiest(installed or (study.speed for study in served or studies), _SPEED)
-        return speed, _weightiest(study.accuracy for study in studies)
+        return speed, _weightiest(study.accuracy for study in self.accuracy_studies(fusion))
 
     def advice(self, fusion: str) -> str:
         """Whether to switch the fusion on. No gain outweighs a failed check."""
@@ -190,7 +212,12 @@ class Summary:
         failing = dict.fromkeys(check.backend for check in checks if check.status == "failed")
         if failing:
             return f"Leave it off with {', '.join(failing)}: it fails its checks."
-        return recommendation(*self.verdicts(fusion))
+        if any(verdicts := self.verdicts(fusion)):
+            return recommendation(*verdicts)
+        if fusion in _ONLY_IN_THE_LAYER:
+            layer = self.leading_models(DECODE_LAYER).advice(DECODE_LAYER)
+            return f"It runs as part of {DECODE_LAYER}, whose recommendation is this. {layer}"
+        return "No model was run with this alone switched on, so there is no recommendation."
 
     def to_json(self) -> dict[str, Any]:
         """Every device's results. A part with no data is None."""
@@ -232,8 +259,28 @@ class Summary:
             if check.status == "failed"
         ]
         parts = {"kernels": kernels, "steps": steps, "studies": studies, "failed_checks": failed}
-        parts["served"] = [point.to_json() for point in newest_served(self.runs) if point.plain]
+        parts["served"] = [point.to_json() for point in self.served_of() if point.plain]
         return {name: part or None for name, part in parts.items()}
+
+
+def selected(runs: list[Run], fusions: list[str], model: str | None) -> list[Run]:
+    """The runs of these fusions, or of any, that have a model with `model` in its name."""
+    known = sorted({run.fusion for run in runs})
+    if unknown := [name for name in fusions if name not in known]:
+        raise InputError(f"--fusion: no run is of {unknown[0]!r}; choose from {', '.join(known)}")
+    runs = [run for run in runs if run.fusion in (fusions or known)]
+    if model is None:
+        return runs
+    kept = [run for run in runs if any(model.lower() in name.lower() for name in _models(run))]
+    if not kept:
+        names = ", ".join(sorted(set().union(*map(_models, runs)))) or "none"
+        raise InputError(f"--model: no run is of {model!r}; these runs have: {names}")
+    return kept
+
+
+def _models(run: Run) -> set[str]:
+    parts = (*TIMED_PARTS, *ACCURACY_PARTS, "served")
+    return {record.subject.model for part in parts for record in getattr(run, part)}
 
 
 def _named(device: str, known: list[str]) -> str:

@@ -38,7 +38,7 @@ class AuditDocument(Document):
         for comparison in found.comparisons:
             title = ": ".join(filter(None, [comparison.part.capitalize(), comparison.title]))
             arms = Caption(f"Off: {_runs(comparison.off)}. On: {_runs(comparison.on)}.")
-            details = verdict_blocks(comparison.part.capitalize(), comparison.verdict, fold)
+            details = verdict_blocks(comparison.part.capitalize(), comparison.verdict, fold, False)
             if many and fold:
                 blocks.append(Folded(title, [arms, *details]))
             else:

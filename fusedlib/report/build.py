@@ -18,8 +18,9 @@ from fusedlib.evidence.files import read_text, write_text
 from fusedlib.evidence.run import load_runs
 from fusedlib.paths import NOTEBOOKS, recorded_folders
 from fusedlib.report import checks
+from fusedlib.report.navigation import OVERVIEW, file_name
 from fusedlib.report.new_ops import NEW_OPS, as_notebook
-from fusedlib.report.page import OVERVIEW, file_name, page
+from fusedlib.report.page import page
 from fusedlib.report.style import in_reading_order
 
 EVERY_PART = ["check", "bench", "step", "logits", "gsm8k", "serving"]
@@ -35,7 +36,8 @@ def build_report(
 ) -> Path:
     """Write a page per notebook into `out`, and return the index's path.
 
-    With no `runs`, the studies measure all that this machine can and save it under `out`/runs.
+    With a GPU and no `runs`, the studies measure everything and save it under `out`/runs.
+    With no GPU each checks one case, since the interpreter takes minutes over all of them.
     No page is replaced until every notebook has run.
     """
     parameters = parameters or {}
@@ -57,7 +59,7 @@ def build_report(
     _check_writable(out)
 
     fresh = out.resolve() / "runs" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-    executed = {}
+    executed, gpu = {}, any("live" in names for names in declared.values()) and _has_gpu()
     # The overview goes last, so that it sees what the studies timed.
     for index, name in enumerate(sorted(chosen, key=lambda n: n == OVERVIEW), 1):
         sources = [path.resolve() for path in runs]
@@ -65,8 +67,8 @@ def build_report(
             sources = [fresh, *recorded_folders()]
         offered = {
             "run": list(map(str, sources)) or None,
-            "live": ["check"] if runs else EVERY_PART,
-            "quick": False,
+            "live": EVERY_PART if gpu and not runs else ["check"],
+            "quick": not gpu,
             "save": str(fresh / f"{name}.json"),
             **parameters,
         }
@@ -86,6 +88,12 @@ def _refuse_unknown(kind: str, names: Sequence[str], known: Sequence[str]) -> No
     for name in names:
         if name not in known:
             raise InputError(f"no {kind} is named {name!r}; choose from {', '.join(known)}")
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _lacks_triton(notebook: Path) -> bool:

@@ -74,6 +74,11 @@ class Table:
     def groups(self) -> list[list[Sequence[Line]]]:
         return [list(rows) for _, rows in groupby(self.rows, lambda row: row[: self.grouped])]
 
+    def without_empty_columns(self, empty: str) -> Table:
+        kept = [i for i, _ in enumerate(self.columns) if any(r[i] != empty for r in self.rows)]
+        rows = [[row[i] for i in kept] for row in self.rows]
+        return Table([self.columns[i] for i in kept], rows, self.grouped)
+
     def is_numeric(self, column: int) -> bool:
         cells = [plain(row[column]) for row in self.rows]
         return all(cell[:1] in "0123456789+-±\N{EN DASH}" and len(cell) < 27 for cell in cells)

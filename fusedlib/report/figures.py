@@ -10,14 +10,44 @@ from plotly.subplots import make_subplots
 from fusedlib.evidence import timings
 from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.run import Run
+from fusedlib.evidence.served import ServedPoint
+from fusedlib.evidence.statistics import median
 from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
-from fusedlib.report.models import speed_rows, timed_with
+from fusedlib.report.headline import by_model, workload
+from fusedlib.report.models import gain, speed_rows, timed_with
 from fusedlib.report.speed import by_case, subjects
 from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look, menu
-from fusedlib.report.wording import places
+from fusedlib.report.wording import places, weights
 
 _LOSS_MARKER = {"symbol": "x", "size": 10, "color": "#000000"}
+
+
+def served(points: Sequence[ServedPoint]) -> go.Figure | None:
+    """Each model's time per output token at its smallest batch, stock and with fusedlib."""
+    firsts = [group[0] for group in by_model(points)]
+    if not firsts:
+        return None
+    figure = go.Figure(layout=layout(150 + 72 * len(firsts)))
+    rows = list(range(len(firsts)))
+    longest = 0.0
+    for name, arm, style in (("stock", "off", NEUTRAL), (OURS, "on", look(OURS))):
+        ms = [median(point.step.us[arm]).value / 1000 for point in firsts]
+        texts = [f"{time:.2f}" for time in ms]
+        if arm == "on":
+            texts = [f"{t} ({p.speedup.value:.2f}x)" for t, p in zip(texts, firsts, strict=True)]
+        figure.add_bar(name=name, x=ms, y=rows, text=texts, marker_color=style.colour)
+        longest = max(longest, *ms)
+    figure.update_traces(orientation="h", textposition="auto", cliponaxis=False, hoverinfo="skip")
+    workloads = dict.fromkeys(map(workload, firsts))
+    for place, point in enumerate(firsts):
+        title = f"{point.served.subject.model}, {point.served.engine}" + ", stale" * point.run.stale
+        figure.add_annotation(text=label(title), xref="paper", x=0, y=place - 0.42)
+    figure.update_annotations(showarrow=False, xanchor="left", font_size=12, bgcolor="white")
+    kinds = " or ".join(dict.fromkeys(weights(point.served.subject) for point in firsts))
+    title = axis_title("ms per output token; lower is better", *workloads, f"recorded, {kinds}")
+    figure.update_layout(bargap=0.42).update_xaxes(title=title, range=[0, 1.05 * longest])
+    return figure.update_yaxes(visible=False, range=[len(firsts) - 0.6, -0.65])
 
 
 def times(found: Sequence[Point]) -> go.Figure:
@@ -32,7 +62,7 @@ def times(found: Sequence[Point]) -> go.Figure:
     # The floor of a few tokens lies decades below any launch, and would flatten the lines.
     timed = [time.value for point in found for time in point.us.values() if time.value > 0]
     limits = {"clipmin": min(timed, default=1) / 3}
-    figure.update_yaxes(type="log", title="µs per call", dtick="D2", autorangeoptions=limits)
+    figure.update_yaxes(type="log", title="µs per call", nticks=12, autorangeoptions=limits)
     return figure.update_yaxes(minorloglabels="complete")
 
 
@@ -63,15 +93,12 @@ def overview(benches: Sequence[Kernels]) -> go.Figure:
 
 def gains(studies: Sequence[ModelStudy], live: Run | None) -> go.Figure | None:
     """Each model's gain in speed with its 95% interval, over the off-against-off noise floor."""
-    rows = [row for row in speed_rows(studies) if row[2].primary]
+    rows = [(*row, found) for row in speed_rows(studies) if (found := gain(row[2]))]
     if not rows:
         return None
     figure = go.Figure(layout=layout(170 + 52 * len(rows)))
-    for index, (study, what, verdict) in enumerate(rows):
-        metric = verdict.metrics[str(verdict.primary)]
-        power = -1 if str(verdict.primary).endswith(("_us", "_ms")) else 1
-        ratio = metric.ratio or 1
-        low, gain, high = sorted(x**power - 1 for x in (ratio, *(metric.interval or [ratio] * 2)))
+    for index, (study, what, verdict, ratio) in enumerate(rows):
+        low, high = ratio.interval or (ratio.value, ratio.value)
         title = label(f"{study.fusion}, {study.model}: {what}")
         figure.add_annotation(
             text=title, xref="paper", x=0, y=index - 0.42, showarrow=False, bgcolor="white"
@@ -82,10 +109,10 @@ def gains(studies: Sequence[ModelStudy], live: Run | None) -> go.Figure | None:
             figure.add_bar(name="noise floor", orientation="h", hoverinfo="skip", **band, **shared)
         figure.add_scatter(
             name="on against off, 95% interval",
-            x=[gain],
+            x=[ratio.value - 1],
             error_x={
-                "array": [high - gain],
-                "arrayminus": [gain - low],
+                "array": [high - ratio.value],
+                "arrayminus": [ratio.value - low],
                 "color": look(OURS).colour,
             },
             mode="markers",

@@ -25,6 +25,7 @@ from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import NONE, extent, proof, provenance
 
 PEERS, FLOOR = "best mix of peers", "byte floor"
+_SLOW_LAUNCH_US = 1.2  # an H100 takes about 1.0 or 1.35 µs for a trivial kernel
 _PEERS_COLOUR = "#3b4350"  # a mix is no one back end, so it takes none's colour
 
 
@@ -58,6 +59,7 @@ class LayerView:
             worst = min(steps, key=lambda step: speedup(step).value)
             sizes = ", ".join(str(step.batch) for step in steps if step.floor_us)
             stale = ", stale" * study.runs["steps"].stale
+            stale += ", with slow launches" * any(map(_state, steps))
             sentences.append(
                 f"{study.model} ({models.limits(steps[0].subject)}{stale}) decodes at {gains} the "
                 f"peers' speed at batches {sizes}; its least is {speedup(worst).value:.2f}x "
@@ -74,9 +76,13 @@ class LayerView:
         if not found:
             return None
         traces = [_bars(step).update(visible=step is found[0][1]) for _, step in found]
-        choice = menu([f"{study.model}, {models.step_size(step)}" for study, step in found])
+        choice = menu(
+            [f"{study.model}, {models.step_size(step)}{_state(step)}" for study, step in found]
+        )
         figure = go.Figure(traces, layout(440)).update_layout(
-            updatemenus=[choice], showlegend=False
+            updatemenus=[choice],
+            showlegend=False,
+            margin_r=56,  # room for the last bar's number
         )
         title = axis_title("µs per step", *models.timed_with(self._studies, self._live))
         return figure.update_xaxes(title=title).update_yaxes(autorange="reversed")
@@ -90,7 +96,9 @@ class LayerView:
             changes = {name: f"{b - a:+,.0f}" for (_, a), (name, b) in pairwise(found)}
             cells = [changes.get(name, NONE) for name in names]
             ends = [f"{us:,.0f}" for us in (added[-1][1], floor)]
-            rows.append([study.model, f"{step.batch}", f"{peers:,.0f}", *cells, *ends])
+            rows.append(
+                [_marked(study.model, step), f"{step.batch}", f"{peers:,.0f}", *cells, *ends]
+            )
             parts = [f"{us:,.0f}" for us in step.floor_us.values()]
             floors.append([study.model, f"{step.batch}", *parts])
         if not rows:
@@ -171,8 +179,19 @@ class LayerView:
         return provenance([study.runs["steps"] for study in self._studies], self._live)
 
 
-def _model(step: Step) -> str:
-    return f"{step.subject.model} ({models.limits(step.subject)})"
+def _model(step: Step) -> Line:
+    return _marked(f"{step.subject.model} ({models.limits(step.subject)})", step)
+
+
+def _state(step: Step) -> str:
+    """Slow launches delay the baseline and not the chain, and so flatter the chain."""
+    probe = step.us.get(LAUNCH_PROBE)
+    slow = probe and median(probe) / PROBE_KERNELS > _SLOW_LAUNCH_US
+    return " (slow launches flatter this)" if slow else ""
+
+
+def _marked(name: str, step: Step) -> Line:
+    return (name, Mark(_state(step), "warning")) if _state(step) else name
 
 
 def _bars(step: Step) -> go.Bar:

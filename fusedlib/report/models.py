@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fusedlib.evidence.model_records import Answer, Scores, Step, Subject
 from fusedlib.evidence.run import Run
-from fusedlib.evidence.statistics import median
+from fusedlib.evidence.statistics import Estimate, median
 from fusedlib.evidence.summary import ACCURACY_PARTS, TIMED_PARTS, ModelStudy
 from fusedlib.evidence.timings import ratio
 from fusedlib.evidence.verdict import Verdict, percent
@@ -42,18 +42,39 @@ def speed_rows(studies: Sequence[ModelStudy]) -> Iterator[tuple[ModelStudy, str,
             yield study, served_at(served), verdict
 
 
+def gain(verdict: Verdict) -> Estimate | None:
+    """On's speed over off's by the primary metric. Figures and tables show this, so up is good."""
+    metric = verdict.metrics[verdict.primary] if verdict.primary else None
+    if not metric or not metric.ratio:
+        return None
+    if not str(verdict.primary).endswith(("_us", "_ms")):
+        return Estimate(metric.ratio, metric.interval)
+    ends = metric.interval
+    return Estimate(1 / metric.ratio, (1 / ends[1], 1 / ends[0]) if ends and ends[0] else None)
+
+
+def _gain_cells(verdict: Verdict) -> list[str]:
+    found = gain(verdict)
+    ends = found and found.interval and " to ".join(map(percent, found.interval))
+    return [percent(found.value) if found else NONE, ends or NONE]
+
+
 def speed_table(studies: Sequence[ModelStudy]) -> list[Block]:
     rows: list[list[Line]] = []
     for study, what, verdict in speed_rows(studies):
         cells: list[Line] = [NONE] * 3
         if name := verdict.primary:
-            off, on, *change, _ = metric_cells(name, verdict.metrics[name])
-            cells = [f"{off} to {on} {_UNITS.get(name, name)}", *change]
+            off, on, *_ = metric_cells(name, verdict.metrics[name])
+            cells = [f"{off} to {on} {_UNITS.get(name, name)}", *_gain_cells(verdict)]
         floor = NONE if verdict.noise_floor is None else f"±{verdict.noise_floor:.2%}"
         model = _model(study, ("steps", "serving"))
         rows.append([study.fusion, model, what, *cells, floor, verdict_mark(verdict)])
-    columns = ["fusion", "model", "timed", "off to on", "change", "95% interval", "noise floor"]
-    return [Table([*columns, "verdict"], rows, grouped=2), _timed_on(studies)] if rows else []
+    columns = ["fusion", "model", "timed", "off to on", "gain in speed", "95% interval"]
+    return (
+        [Table([*columns, "noise floor", "verdict"], rows, grouped=2), _timed_on(studies)]
+        if rows
+        else []
+    )
 
 
 def accuracy_table(studies: Sequence[ModelStudy]) -> list[Block]:
@@ -93,15 +114,15 @@ def steps(study: ModelStudy, live: Run | None) -> Iterator[Block]:
         return
     rows: list[list[Line]] = []
     for step, verdict in zip(records, study.step_verdicts, strict=True):
-        cells = metric_cells("step_us", verdict.metrics["step_us"])[:4]
+        cells = [*metric_cells("step_us", verdict.metrics["step_us"])[:2], *_gain_cells(verdict)]
         forecast = [NONE, NONE]
         if found := verdict.forecast:
-            forecast = [f"{found.share:.1%}", percent(1 / found.predicted)]
+            forecast = [f"{found.share:.1%}", percent(found.predicted)]
         size = step_size(step).removeprefix("batch ") + _further_cuts(study, step)
         rows.append([size, f"{step.context:,}", *cells, *forecast, verdict_mark(verdict)])
-    columns = ["batch", "context", "off, µs", "on, µs", "change in time", "95% interval"]
+    columns = ["batch", "context", "off, µs", "on, µs", "gain in speed", "95% interval"]
     yield Heading(f"A decode step of {study.model}")
-    yield Table([*columns, "replaced ops' share", "predicted change", "verdict"], rows)
+    yield Table([*columns, "replaced ops' share", "predicted gain", "verdict"], rows)
     yield Caption(f"{study.model}: {proof(records[-1].subject)}.")
     yield from provenance([study.runs["steps"]], live)
 
@@ -110,7 +131,7 @@ def serving(study: ModelStudy, live: Run | None) -> Iterator[Block]:
     for record, verdict in zip(study.records("serving"), study.serving_verdicts, strict=True):
         given = [f"{key} {value}" for key, value in record.settings.items() if value is not None]
         yield Heading(f"Serving {study.model}")
-        yield from verdict_blocks("Speed", verdict, fold=True)
+        yield from verdict_blocks("Speed", verdict, fold=True, advise=False)
         yield Caption(
             f"{study.model}: {proof(record.subject)}. {count(len(record.runs['on']), 'round')} "
             f"of workload {record.workload} ({', '.join(given)})."
@@ -123,7 +144,7 @@ def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
         return
     is_live = any(study.runs.get(part) is live for part in ACCURACY_PARTS) and live
     yield Heading(f"Accuracy of {study.model}, {'live' if is_live else 'as recorded'}")
-    yield from verdict_blocks("Accuracy", study.accuracy)[:2]
+    yield from verdict_blocks("Accuracy", study.accuracy, advise=False)[:2]
     yield from metric_tables(study.accuracy)
     for record in study.records("logits"):
         yield Caption(f"Logits: {proof(record.subject)}.")
@@ -156,6 +177,10 @@ def key_figure(verdict: Verdict) -> str:
             return "The logits are identical."
         against = f", {change} that of its control{ends}" * (change != NONE)
         return f"The logits' mean KL is {metric.on:.2g} nats{against}."
+    if metric.difference is None:
+        faster, interval = _gain_cells(verdict)
+        ends = f" (95% interval {interval})" * (interval != NONE)
+        return f"The gain in speed is {faster}{ends}, by {verdict.primary}."
     return f"{verdict.primary} changes by {change}{ends}."
 
 

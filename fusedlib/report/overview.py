@@ -2,15 +2,13 @@
 
 import plotly.graph_objects as go
 
-from fusedlib.evidence import timings
 from fusedlib.evidence.model_records import DECODE_LAYER
-from fusedlib.evidence.statistics import Estimate
 from fusedlib.evidence.summary import Summary
 from fusedlib.report import checks, figures, models, speed, summary
 from fusedlib.report.document import Block, Caption, Folded, Heading, Paragraph
+from fusedlib.report.headline import served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.study import nothing
-from fusedlib.report.wording import count, factor
 
 
 class OverviewView:
@@ -24,17 +22,21 @@ class OverviewView:
         studies = summary.ordered(self.summary.models)
         self._studies = [study for study in studies if study.fusion != DECODE_LAYER]
 
+    def served(self) -> Document:
+        return Document(served_headline(self.summary.served_of()))
+
+    def served_figure(self) -> go.Figure | None:
+        return figures.served(self.summary.served_of())
+
     def conclusion(self) -> Document:
-        lead, *others = [_answer(d) for d in self._devices if d.kernels] or [""]
-        blocks: list[Block] = [Paragraph(lead, "plain")] if lead else []
-        blocks += [*map(Paragraph, others), *checks.failures(self.summary.checks)]
-        blocks += summary.verdict_table(self.summary)
-        return Document(blocks) if blocks else nothing("timing and no model")
+        blocks = [*checks.failures(self.summary.checks), *summary.verdict_table(self.summary)]
+        return Document(blocks) if blocks else nothing("model with a fusion off and on")
 
     def kernels(self) -> Document:
         if not self._benches:
             return nothing("kernel timing")
-        return Document(summary.headline(self._timed))
+        answers = [Paragraph(summary.kernel_answer(d)) for d in self._devices if d.kernels]
+        return Document([*answers, *summary.headline(self._timed)])
 
     def kernel_figure(self) -> go.Figure | None:
         raced = [k for k in self._benches if any(point.fastest_peer for point in k.points)]
@@ -83,21 +85,3 @@ def _losses(device: Summary) -> list[Block]:
     found = summary.every_point_of(summary.ordered(device.kernels))
     sentence = Paragraph(speed.loss_sentence(found))
     return [sentence, *speed.losses(found), *speed.floor_warning(found), *speed.missing(found)]
-
-
-def _answer(device: Summary) -> str:
-    benches = summary.studied(device.kernels)
-
-    def mean(peer: str | None) -> Estimate | None:
-        alone = [timings.in_mode(kernels.points, "alone") for kernels in benches]
-        means = [timings.geomean(timings.decode_speedups(found, peer)) for found in alone]
-        return timings.geomean([found for found in means if found])
-
-    means = {"the fastest peer of each case": mean(None), "vLLM": mean("vllm")}
-    gains = ", and ".join(f"{factor(found)} over {peer}" for peer, found in means.items() if found)
-    stale = ", some of it stale" * any(kernels.run.stale for kernels in benches)
-    return (
-        f"{count(len(benches), 'fusion')}, as recorded on {device.device}{stale}"
-        + (f": at {speed.DECODE} the speed-up is {gains}. " if gains else ". ")
-        + speed.loss_sentence(summary.every_point_of(benches))
-    )

@@ -15,15 +15,11 @@ from nbformat import NotebookNode
 
 from fusedlib.evidence.files import read_text
 from fusedlib.report.document import Code, Folded, printable
+from fusedlib.report.navigation import figure_choice, file_name, page_links, with_contents
 from fusedlib.report.render import Document
 
-OVERVIEW = "overview"
 _FIGURE = "application/vnd.plotly.v1+json"
 _NOTEBOOK_LINK = re.compile(r'<a href="(\w+)\.ipynb(#[^"]*)?"')
-
-
-def file_name(notebook: str) -> str:
-    return "index.html" if notebook == OVERVIEW else f"{notebook}.html"
 
 
 def page(name: str, notebook: NotebookNode, pages: Sequence[str]) -> str:
@@ -33,13 +29,11 @@ def page(name: str, notebook: NotebookNode, pages: Sequence[str]) -> str:
         return f'<a href="{file_name(link[1])}{link[2] or ""}"' if link[1] in pages else "<a"
 
     body = _NOTEBOOK_LINK.sub(relink, "\n".join(map(_cell, notebook.cells)))
-    marks = {other: " aria-current=page" * (other == name) for other in pages}
-    links = [f'<a href="{file_name(other)}"{mark}>{other}</a>' for other, mark in marks.items()]
     return Template(read_text(Path(__file__).with_name("page.html"))).substitute(
         title=html.escape(notebook.cells[0].source.partition("\n")[0].lstrip("# ")),
         script=plotly.offline.get_plotlyjs() if 'class="plotly-graph-div"' in body else "",
-        links="\n".join(links),
-        body=body,
+        links=page_links(name, pages),
+        body=with_contents(body),
     )
 
 
@@ -72,15 +66,17 @@ def _cell(cell: NotebookNode) -> str:
 def _output(output: NotebookNode) -> str:
     match output:
         case {"data": data} if _FIGURE in data:
+            layout = dict(data[_FIGURE]["layout"])
+            menus = [figure_choice(menu["buttons"]) for menu in layout.pop("updatemenus", [])]
             figure = plotly.io.to_html(
-                data[_FIGURE],
+                {**data[_FIGURE], "layout": layout},
                 config={"displayModeBar": False, "responsive": True},
                 include_plotlyjs=False,
                 full_html=False,
                 validate=False,
                 default_height=450,
             )
-            return f"<figure>{figure}</figure>"
+            return f"<figure>{''.join(menus)}{figure}</figure>"
         case {"data": {"text/html": markup}}:
             return markup
         case {"data": {"text/markdown": source}}:

@@ -35,23 +35,6 @@ _KEY = (
 )
 
 
-def headline(points: Sequence[ServedPoint]) -> list[Block]:
-    """For each engine and device, each model's gain at its smallest batch, and its worst."""
-    blocks: list[Block] = []
-    for (device, engine), here in _by_place(points).items():
-        lines = []
-        for model in dict.fromkeys(point.served.subject.model for point in here):
-            own = [point for point in here if point.served.subject.model == model]
-            first, worst = own[0], min(own, key=lambda point: point.speedup.value)
-            weights = "pretrained" if first.served.subject.pretrained else "random"
-            least = f"; the least is {_gain(worst)}" * (worst is not first)
-            limits = f"{weights} weights" + ", stale" * first.run.stale
-            lines.append(f"{model} ({limits}): {_gain(first)}{least}.")
-        intro = f"Speed-up in time per output token over stock {engine}, recorded on {device}:"
-        blocks += [Paragraph(Mark(intro)), Bullets(lines)]
-    return blocks
-
-
 def served_blocks(points: Sequence[ServedPoint]) -> list[Block]:
     """A table for each device and engine, then each start's details."""
     blocks: list[Block] = []
@@ -119,12 +102,6 @@ def _by_place(points: Sequence[ServedPoint]) -> dict[tuple[str, str], list[Serve
     for point in points:
         places.setdefault((point.run.environment.device, point.served.engine), []).append(point)
     return places
-
-
-def _gain(point: ServedPoint) -> str:
-    step = point.step
-    where = f"batch {step.batch} and context {_context(step)}" + ", skewed" * step.skewed
-    return f"{point.speedup.value:.2f}x at {where}"
 
 
 def _row(point: ServedPoint) -> list[str]:

@@ -9,8 +9,9 @@ from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.summary import Summary
+from fusedlib.report.headline import served_headline
 from fusedlib.report.render import Document
-from fusedlib.report.served import by_fusion, headline, served_blocks
+from fusedlib.report.served import by_fusion, served_blocks
 from fusedlib.report.study import nothing
 from fusedlib.report.style import NEUTRAL, axis_title, label, layout, look, menu
 
@@ -23,7 +24,7 @@ class ServedView:
         self._singles = [point for point in summary.served if point.run.fusion != DECODE_LAYER]
 
     def answer(self) -> Document:
-        return Document(headline(self._points)) if self._points else nothing(_WHAT)
+        return Document(served_headline(self._points))
 
     def table(self) -> Document:
         return Document(served_blocks(self._points)) if self._points else nothing(_WHAT)

@@ -14,6 +14,7 @@ from fusedlib.report.wording import MODES, NONE, count, extent, factor, microsec
 
 DECODE = f"1 to {DECODE_TOKENS} tokens"
 SLOWER = f"over {LOSS:.0%} slower than the fastest peer"
+MARKS = "★ marks the fastest peer, and † a time below the byte floor."
 
 
 def headline_table(first: str, groups: Sequence[tuple[Line, Sequence[Point]]]) -> Table:
@@ -22,7 +23,7 @@ def headline_table(first: str, groups: Sequence[tuple[Line, Sequence[Point]]]) -
     sizes = {point.timing.tokens for top in tops for point in top}
     size = count(min(sizes), "token") if len(sizes) == 1 else "each row's most tokens"
     columns = [first, f"over vLLM, {DECODE}", f"over the fastest peer, {DECODE}"]
-    columns += ["the same, between GEMMs", f"over the fastest peer, {size}"]
+    columns += [f"over the fastest peer between GEMMs, {DECODE}", f"over the fastest peer, {size}"]
     columns += [f"share of copy bandwidth, {size}", f"points over {LOSS:.0%} slower"]
     rows: list[list[Line]] = []
     for (name, found), largest in zip(groups, tops, strict=True):
@@ -40,7 +41,7 @@ def headline_table(first: str, groups: Sequence[tuple[Line, Sequence[Point]]]) -
         means = [factor(geomean([mean for mean in column if mean])) for column in by_column]
         everything = [point for _, found in groups for point in found]
         rows.append([Mark("all"), *means, NONE, NONE, _loss_count(everything)])
-    return Table(columns, rows)
+    return Table(columns, rows).without_empty_columns(NONE)
 
 
 def subjects(found: Sequence[Point]) -> str:
@@ -92,9 +93,9 @@ def ratio_table(found: Sequence[Point]) -> Table:
 
 def points_table(found: Sequence[Point]) -> Table:
     libraries = in_reading_order(name for point in found for name in point.us)
-    rows = [
+    rows: list[list[Line]] = [
         [point.timing.case, MODES[point.timing.mode], f"{point.timing.tokens:,}"]
-        + [microseconds(point.us.get(name)) for name in libraries]
+        + [_time_cell(point, name) for name in libraries]
         + [microseconds(Estimate(point.floor_us))]
         for point in found
     ]
@@ -131,7 +132,7 @@ def floor_warning(found: Sequence[Point]) -> list[Block]:
         if point.below_floor
     ]
     warning = (
-        Mark(f"{count(len(lines), 'point')} with a time below the byte floor."),
+        Mark(f"{count(len(lines), 'point')} with a time below the byte floor (†)."),
         " That beats the copy bandwidth of the same run, so it is no measure of memory speed: the "
         "bytes may have been in the cache, as a GEMM's fresh output is, or have been mostly reads.",
     )
@@ -201,7 +202,12 @@ def _loss_count(found: Sequence[Point]) -> Line:
     return Mark(words, "bad") if lost else words
 
 
+def _time_cell(point: Point, library: str) -> Line:
+    words = microseconds(point.us.get(library)) + " †" * (library in point.below_floor)
+    return Mark(f"{words} ★") if library == point.fastest_peer else words
+
+
 def _speedup_cell(point: Point) -> Line:
     speedup = point.speedup()
-    words = f"{speedup.value:.2f}" if speedup else NONE
+    words = f"{speedup.value:.2f}" + " †" * bool(point.below_floor) if speedup else NONE
     return Mark(f"{words} \N{BLACK DOWN-POINTING TRIANGLE}", "bad") if point.is_loss else words

@@ -1,25 +1,19 @@
 """The sections of one fusion's notebook, each as a document or a figure."""
 
-import ast
-
 import plotly.graph_objects as go
 
-from fusedlib.errors import InputError
 from fusedlib.evidence import timings
-from fusedlib.evidence.files import read_text
 from fusedlib.evidence.kernel_records import Mode
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Kernels, Summary
 from fusedlib.evidence.timings import Point
 from fusedlib.evidence.verdict import Verdict
-from fusedlib.paths import PACKAGE
 from fusedlib.report import checks, figures, models, speed
 from fusedlib.report.audit import show_published
 from fusedlib.report.document import (
     Block,
     Bullets,
     Caption,
-    Code,
     Folded,
     Heading,
     Line,
@@ -28,6 +22,7 @@ from fusedlib.report.document import (
     Table,
     spans,
 )
+from fusedlib.report.headline import workload
 from fusedlib.report.render import Document
 from fusedlib.report.summary import METHOD
 from fusedlib.report.verdicts import verdict_mark
@@ -56,10 +51,8 @@ class StudyView:
         verdicts = self.summary.verdicts(self.fusion)
         lines = [self._check_line(run) for run in self._checked if not self._is_aside(run)]
         lines += map(self._kernel_line, self._benches[:1])
-        lines += [
-            self._verdict_line("Model speed", verdicts[0]),
-            self._verdict_line("Accuracy", verdicts[1]),
-        ]
+        if any(verdicts):
+            lines += map(self._verdict_line, ("Model speed", "Accuracy"), verdicts)
         left_out: dict[str, list[str]] = {}
         for part, why in self._live.skipped.items() if self._live else []:
             left_out.setdefault(why, []).append(part)
@@ -123,7 +116,10 @@ class StudyView:
             [
                 *speed.missing(found),
                 *speed.host_cost([self._kernels]),
-                Folded("Every case and time, with intervals", [*tables, Caption(METHOD)]),
+                Folded(
+                    "Every case and time, with intervals",
+                    [*tables, Caption(f"{speed.MARKS} {METHOD}")],
+                ),
             ]
         )
 
@@ -136,7 +132,8 @@ class StudyView:
         return Document(blocks) if blocks else nothing("timing of a model")
 
     def accuracy(self) -> Document:
-        blocks = [block for study in self._models for block in models.accuracy(study, self._live)]
+        studies = self.summary.accuracy_studies(self.fusion)
+        blocks = [block for study in studies for block in models.accuracy(study, self._live)]
         for study in self.summary.models:
             scored = [name for scores in study.records("scores") for name in scores.subject.fusions]
             if study.fusion != self.fusion and self.fusion in scored:
@@ -163,7 +160,8 @@ class StudyView:
     def _elsewhere(self) -> list[Block]:
         lines = [self._check_line(run) for run in self._checked if self._is_aside(run)]
         lines += map(self._kernel_line, self._benches[1:])
-        for device in self._devices:
+        served = self.summary.served_of(self.fusion)  # then all devices count
+        for device in [] if served else self._devices:
             if device is not self.summary and (verdict := device.verdicts(self.fusion)[0]):
                 lines.append(self._verdict_line("Model speed", verdict))
         return [Folded("On other devices", [Bullets(lines)])] if lines else []
@@ -186,9 +184,13 @@ class StudyView:
         line = (Mark(f"{title}: "), *spans(verdict_mark(verdict)))
         if verdict is None:
             return (*line, ".")
+        for point, found in self.summary.served_verdicts:
+            if found is verdict:
+                about = f", for {point.served.subject.model} in {point.served.engine} "
+                return (*line, about, f"({workload(point)}). {models.key_figure(verdict)}")
         study, part = next(
             (study, part)
-            for device in self._devices
+            for device in (*self._devices, *self.summary.by_device)
             for study in device.models
             if study.fusion == self.fusion
             for part, found in study.verdicts_by_part.items()
@@ -202,23 +204,3 @@ class StudyView:
 
 def nothing(what: str) -> Document:
     return Document([Paragraph(f"These runs hold no {what}.", "warning")])
-
-
-def source(module: str, *names: str, folded: str | None = None) -> Document:
-    """Functions of a fusedlib module, read from its file; by default its Triton blocks."""
-    path = PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
-    text = read_text(path)
-    lines, found = text.splitlines(), {}
-    for node in ast.parse(text).body:
-        if isinstance(node, ast.FunctionDef) and (names or _is_block(node)):
-            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
-    if absent := [name for name in names if name not in found]:
-        raise InputError(f"names: fusedlib.{module} defines no {', '.join(absent)}")
-    code = Code("\n\n\n".join(found[name] for name in names or found), "python")
-    blocks: list[Block] = [code, Caption(f"From fusedlib/{path.relative_to(PACKAGE).as_posix()}.")]
-    return Document([Folded(folded, blocks)] if folded else blocks)
-
-
-def _is_block(function: ast.FunctionDef) -> bool:
-    return "block" in map(ast.unparse, function.decorator_list)

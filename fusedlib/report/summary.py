@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from fusedlib.evidence import timings
 from fusedlib.evidence.compare import Comparison
 from fusedlib.evidence.kernel_records import LAYOUTS, YOURS
 from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.evidence.run import Run
+from fusedlib.evidence.statistics import Estimate
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
 from fusedlib.evidence.timings import Point
 from fusedlib.paths import NOTEBOOKS
@@ -50,8 +52,8 @@ def summary_document(summary: Summary, every_point: bool = False) -> Document:
     studies = ordered(summary.models)
     lead, *others = summary.by_device
     sections = {
-        "Verdict": verdict_table(lead),
         "Inside installed engines": by_fusion(summary.served),
+        "Verdict": verdict_table(lead),
         "Correctness": correctness(lead),
         f"Kernels on {lead.device}": _kernels(lead, every_point),
         "Models, off and on": [*models.speed_table(studies), *models.accuracy_table(studies)],
@@ -98,7 +100,7 @@ def own_models(summary: Summary) -> list[Block]:
     studies = ordered(summary.own_models)
     tables = [*models.speed_table(studies), *models.accuracy_table(studies)]
     tables += models.overhead_table(studies)
-    return [*verdict_table(summary, studies), Folded("Each model", tables)] if tables else []
+    return [Folded("Each model", tables)] if tables else []
 
 
 def every_point_of(benches: Sequence[Kernels]) -> list[Point]:
@@ -129,13 +131,33 @@ def headline(summary: Summary) -> list[Block]:
     return [*tables, Caption(f"{when} on {summary.device}. {METHOD}")]
 
 
+def kernel_answer(device: Summary) -> str:
+    benches = studied(device.kernels)
+
+    def mean(peer: str | None) -> Estimate | None:
+        alone = [timings.in_mode(kernels.points, "alone") for kernels in benches]
+        means = [timings.geomean(timings.decode_speedups(found, peer)) for found in alone]
+        return timings.geomean([found for found in means if found])
+
+    means = {"the fastest peer of each case": mean(None), "vLLM": mean("vllm")}
+    gains = ", and ".join(f"{factor(found)} over {peer}" for peer, found in means.items() if found)
+    stale = ", some of it stale" * any(kernels.run.stale for kernels in benches)
+    return (
+        f"{count(len(benches), 'kernel')}, as recorded on {device.device}{stale}"
+        + (f": at {speed.DECODE} a single call has a speed-up of {gains}. " if gains else ". ")
+        + speed.loss_sentence(every_point_of(benches))
+    )
+
+
 def verdict_table(summary: Summary, studies: Sequence[ModelStudy] | None = None) -> list[Block]:
     """A row for the fusion of each study; by default, of all that the summary has."""
+    served = {point.run.fusion for point in summary.served if studies is None}
     studies = summary.models if studies is None else studies
     rows: list[list[Line]] = []
-    for fusion in in_reading_order(study.fusion for study in studies):
+    for fusion in in_reading_order([*served, *(study.fusion for study in studies)]):
         found = summary.verdicts(fusion)
         runs = [run for s in summary.models if s.fusion == fusion for run in s.runs.values()]
+        runs = [point.run for point in summary.served_of(fusion)] or runs
         stale = (" ", Mark("stale", "bad")) if any(run.stale for run in runs) else ()
         advice = summary.advice(fusion)
         rows.append([(page_link(fusion), *stale), *map(verdict_mark, found), advice])
@@ -213,4 +235,4 @@ def _kernel_details(benches: Sequence[Kernels], every_point: bool) -> Iterator[B
         cases = speed.by_case(kernels.points)
         yield speed.headline_table(f"{kernels.fusion}, by case", cases)
         if every_point:
-            yield Folded("Every time", [speed.points_table(kernels.points)])
+            yield Folded("Every time", [speed.points_table(kernels.points), Caption(speed.MARKS)])

@@ -26,9 +26,15 @@ def verdict_mark(verdict: Verdict | None) -> Line:
     )
 
 
-def verdict_blocks(title: str, verdict: Verdict, fold: bool = False) -> list[Block]:
-    """With `fold`, the table of metrics opens on demand."""
-    answer = (Mark(f"{title}: {verdict.verdict}."), f" {verdict.advice}")
+def verdict_blocks(
+    title: str, verdict: Verdict, fold: bool = False, advise: bool = True
+) -> list[Block]:
+    """With `fold`, the table of metrics opens on demand.
+
+    A verdict that is one of several on a page gives no advice, which is the page's to give.
+    """
+    remark = verdict.advice if advise else verdict.alarm
+    answer = (Mark(f"{title}: {verdict.verdict}."), f" {remark}" if remark else "")
     settle = [f"To settle it: {verdict.settle}"] if verdict.settle else []
     tables = metric_tables(verdict)
     return [
@@ -67,10 +73,11 @@ def metric_cells(name: str, metric: Metric) -> list[Line]:
     if metric.difference is not None:
         value, ends, unit = metric.difference, metric.difference_interval, " points"
     tone = _TONES.get(metric.finding)
+    identical = name == "mean_kl" and metric.on == 0
     return [
         number(metric.off),
         number(metric.on),
-        NONE if value is None else shown(value) + unit,
-        f"{shown(ends[0])} to {shown(ends[1])}" if ends else NONE,
+        "identical" if identical else NONE if value is None else shown(value) + unit,
+        f"{shown(ends[0])} to {shown(ends[1])}" if ends and not identical else NONE,
         Mark(metric.finding, tone) if tone else metric.finding,
     ]

@@ -4,10 +4,11 @@ import os
 import pytest
 from typer.testing import CliRunner
 
+from fusedlib import __version__
 from fusedlib.cli import app
 from fusedlib.errors import InputError
 from fusedlib.paths import NOTEBOOKS
-from tests.synthetic_runs import full_run, run, timing
+from tests.synthetic_runs import full_run, run, served_run, timing
 
 
 def invoke(*arguments):
@@ -81,3 +82,23 @@ def test_lab_copies_the_notebooks_and_keeps_the_users_edits(tmp_path, monkeypatc
     assert {path.name for path in tmp_path.iterdir()} == {p.name for p in NOTEBOOKS.glob("*.ipynb")}
     assert (tmp_path / "rope.ipynb").read_text() == "mine"
     assert started[-3:] == ["jupyterlab", f"--ServerApp.root_dir={tmp_path}", "--no-browser"]
+
+
+def test_the_bare_summary_fits_a_screen_and_leads_with_the_served_results(monkeypatch):
+    assert len(invoke("summary").stdout.splitlines()) <= 32
+    runs = [full_run("rope"), *(served_run(model=f"Model-{n}") for n in range(6))]
+    monkeypatch.setattr("fusedlib.evidence.run.load_runs", lambda _: runs)
+    lines = invoke("summary").stdout.splitlines()
+    assert len(lines) <= 24
+    assert lines[2].split()[:6] == ["Model-0", "vllm", "0.36.0", "4.00", "2.00", "2.00x"]
+    assert "FUSEDLIB_FUSIONS=decode_layer vllm serve MODEL" in map(str.strip, lines)
+
+    assert "Model-3" not in invoke("summary", "--fusion", "rope").stdout
+    served = json.loads(invoke("summary", "--model", "model-3", "--json").stdout)["served"]
+    assert {row["model"] for row in served} == {"Model-3"}
+    with pytest.raises(InputError, match="choose from decode_layer, rope"):
+        invoke("summary", "--fusion", "rop")
+
+
+def test_version():
+    assert invoke("--version").stdout == f"fusedlib {__version__}\n"

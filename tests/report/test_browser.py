@@ -10,13 +10,14 @@ from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
 from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
-from fusedlib.report.page import file_name, page
+from fusedlib.report.navigation import file_name
+from fusedlib.report.page import page
 from tests.synthetic_runs import full_run, served_run
 
 STUDIES = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]
 LATER = ["rope_cache", "silu_mul_quant", "fp8_linear"]
 FIGURES = dict.fromkeys(STUDIES, 3) | dict.fromkeys(LATER, 2)
-FIGURES |= {"overview": 1, "serving": 1, "decode_layer": 3}
+FIGURES |= {"overview": 2, "serving": 1, "decode_layer": 3}
 LABEL = "<img src=x onerror=console.error(1)>"
 FACTS = """() => ({
     overflow: document.documentElement.scrollWidth - innerWidth,
@@ -27,6 +28,8 @@ FACTS = """() => ({
     formulas: [...document.querySelectorAll('math')].map(m => m.getBoundingClientRect().width),
     openCode: document.querySelectorAll('.input details[open]').length,
     opensWithAnswer: document.querySelector('.box, blockquote, table, h2').tagName != 'H2',
+    sections: document.querySelectorAll('h2').length,
+    contents: document.querySelectorAll('.contents a').length,
     links: [...document.links].map(link => link.href),
     ids: [...document.querySelectorAll('[id]')].map(node => node.id),
     text: document.body.innerText,
@@ -86,6 +89,7 @@ def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
         prose = "".join(c.source for c in notebooks[name].cells if c.cell_type == "markdown")
         assert (bool(facts["formulas"]), "$" in facts["text"]) == ("$" in prose, False), name
         assert facts["opensWithAnswer"], name
+        assert facts["contents"] == (facts["sections"] if facts["sections"] > 3 else 0), name
         links = [urlparse(link) for link in facts["links"] if link.startswith("file:")]
         assert {link.path.rpartition("/")[2] for link in links} == ids.keys(), name
         for link in links:
@@ -94,6 +98,8 @@ def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
     for name in ("overview", "serving", "decode_layer"):  # no caption stands by these figures
         assert "recorded on " in seen[name]["axisTitles"], name
     assert "seeded weights" in seen["serving"]["axisTitles"]
+    opening = seen["overview"]["text"].partition("What should I switch on?")[0]
+    assert "Model\tvllm 0.36.0\t4.00\t2.00\t2.00x (" in opening
     assert "And on Another GPU?" in seen["overview"]["text"]
 
     libraries = ["fusedlib", "vllm", "flashinfer", "inductor"]

@@ -42,7 +42,7 @@ def pages(tmp_path):
 def test_each_notebook_gets_the_parameters_that_it_declares(build, tmp_path):
     assert build(parameters={"tokens": [1, 8]}).name == "index.html"
     page = pages(tmp_path)["rope.html"]
-    assert "[1, 8] False &lt;b&gt;" in page
+    assert "[1, 8] True &lt;b&gt;" in page
     assert '<a href="rope.html#x">a</a> <a>b</a>' in page
 
 

@@ -13,7 +13,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence.files import MAX_BYTES, read_bytes
 from fusedlib.evidence.readers import labels, lm_eval, values
 from fusedlib.evidence.readers.context import Context
-from fusedlib.evidence.readers.names import Name, metric
+from fusedlib.evidence.readers.names import TIME, Name, split_title
 from fusedlib.evidence.readers.quoting import quotable
 from fusedlib.evidence.readers.records import read_record
 from fusedlib.evidence.readers.result import Result, Unread
@@ -127,10 +127,16 @@ def _from_table(table: Table, context: Context, unnamed: Name | None) -> list[Re
         found = lm_eval.read_printed(table, own)
     else:
         titles = [text for _, line in table.above[-3:] if (text := labels.heading(line))]
-        found = read_table(table, own, metric(titles[-1]) if titles else None)
+        found = read_table(table, own, _heading_metric(titles[-1]) if titles else None)
     if not unnamed:
         return found
     return [] if found else read_table(table, context.unread, unnamed)
+
+
+def _heading_metric(heading: str) -> Name | None:
+    """The metric of a table under "Mean TTFT (ms)", or under "RMSNorm on an H100 (us)"."""
+    name, rest = split_title(heading)
+    return name if not rest or (name and name.key == TIME and name.unit) else None
 
 
 def _from_json(item: Json, samples: lm_eval.Samples, unread: Unread) -> list[Result]:

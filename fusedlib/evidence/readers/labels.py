@@ -24,6 +24,8 @@ _CHANGE = _set("this the my our change changes patch fusion fusions kernel kerne
 _FILLERS = _CHANGE | _set("result results arm")
 _LEADS: dict[str, Arm] = {"without": "off", "no": "off", "before": "off"}
 _LEADS |= {"with": "on", "after": "on"}
+_SWITCHES = (("with",), ("without",), ("no",))
+_RELEASES = _set("release stable last latest previous nightly")
 
 _MODEL = re.compile(
     r"(?:[\w.-]+/)?(?:llama|qwen|deepseek|mi[sx]tral|gemma|glm|gpt\b|phi-?\d|kimi|\S*-\d+b\b)[\w.-]*",
@@ -112,7 +114,9 @@ def arms_of(labels: Collection[str]) -> tuple[dict[str, Arm], str]:
         if arm := arm_of(label) or (None if negated else _whole(said[head : len(said) - tail])):
             named[label] = arm
     leaning = {label: arm for label in labels if (arm := _leaning(label))} | named
-    if len(set(leaning.values())) == 2:
+    subjects = [set(said[1:]) for said in words.values() if said[:1] in _SWITCHES]
+    unrelated = not named and len(subjects) > 1 and not set.intersection(*subjects)
+    if len(set(leaning.values())) == 2 and not unrelated:  # as "no graphs" and "with FP8" are
         return leaning, ""
     rest = [label for label in labels if label not in named]
     if len(set(named.values())) != 1 or not all(rest) or not rest or not are_repeats(rest):
@@ -120,7 +124,7 @@ def arms_of(labels: Collection[str]) -> tuple[dict[str, Arm], str]:
     known, arm = min(named.items())
     own = set(words[rest[0]])
     # A branch may be older or newer than a release, and "fused v2" is no baseline of "fused".
-    release = own <= {"v", "vllm", "sglang", "release"} and _BRANCHES & set(words[known])
+    release = (own <= {"v", "vllm", "sglang"} or own & _RELEASES) and _BRANCHES & set(words[known])
     akin = own & (_WORDS[arm] if arm_of(known) else _WORDS[arm] - shared)
     if release or (akin and _before_remark(rest[0]) != OTHER[arm]):
         return named, ""

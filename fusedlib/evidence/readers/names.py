@@ -1,6 +1,7 @@
 """The many spellings of a metric's name."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -68,7 +69,8 @@ _STATISTIC = re.compile(r"mean|median|std|min|max|p\d\d?(?:\.\d{1,3})?")
 _TASK = re.compile(
     r"(?<![^\W_])(?:gsm8k(?:[ _-](?:cot|platinum))?|mmlu(?:[ _-]pro)?|gpqa(?:[ _-]diamond)?"
     r"|arc[ _-](?:easy|challenge|[ce])|aime ?\d*|math[ _-]?500|humaneval\+?|mbpp\+?|ifeval|bbh"
-    r"|hellaswag|winogrande|truthfulqa|piqa|boolq|lambada|mmmu|ceval|cmmlu)(?![^\W_])"
+    r"|hellaswag|winogrande|truthfulqa|piqa|boolq|lambada|mmmu|ceval|cmmlu|agieval|mgsm"
+    r"|triviaqa|openbookqa|longbench|ruler|livecodebench|chartqa|docvqa|musr)(?![^\W_])"
 )
 _LONGEST = 100
 
@@ -106,6 +108,12 @@ def metric(label: str) -> Name | None:
     return Name(key, unit) if key else None
 
 
+def with_statistic(name: Name, words: Iterable[str]) -> Name:
+    """A latency whose row says which statistic it is, as "P99" does under "TTFT"."""
+    stated = [word.lower() for word in words if _STATISTIC.fullmatch(word.lower())]
+    return name._replace(key=name.key.replace("mean_", f"{stated[0]}_")) if stated else name
+
+
 def _latency(words: set[str], unit: str) -> str | None:
     """A latency that states no statistic is a mean."""
     statistics = [word for word in words if _STATISTIC.fullmatch(word)] or ["mean"]
@@ -127,6 +135,8 @@ def split_title(title: str) -> tuple[Name | None, str]:
     if (name := metric(title)) or len(title) > _LONGEST:
         return name, "" if name else title
     words = re.findall(r"[^\s()\[\]_:]+", title)
+    if {"k", "K", "M", "1000"} & set(words) and "/" in title:  # "k tok/s" is another unit
+        return None, title
     for size in range(1, min(len(words), 9)):
         for start in range(len(words) - size + 1):
             rest = " ".join(words[:start] + words[start + size :])

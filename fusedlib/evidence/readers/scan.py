@@ -171,7 +171,9 @@ def _take_header(
     for index in reversed(range(len(above) if delimiter != ":" else 0)):
         number, line = above[index]
         cells = _split(line, delimiter)
-        if sum(map(bool, cells)) >= 2 and (not rows or len(cells) == width):
+        if sum(map(bool, cells[1:])) + (width == 2 or bool(cells[:1] and cells[0])) >= 2 and (
+            not rows or len(cells) == width
+        ):
             rows.insert(0, (number, cells))
             typed[number] = above.pop(index)
         elif rows or (gaps := gaps + bool(line)) > 1:  # a section's title may follow the header

@@ -20,6 +20,7 @@ from fusedlib.evidence.readers.names import (
     Name,
     metric,
     split_title,
+    with_statistic,
 )
 from fusedlib.evidence.readers.quoting import quotable
 from fusedlib.evidence.readers.result import Result, Unread
@@ -41,6 +42,7 @@ _NOT_READ = {
     "remark": "holds remarks",
     "date": "holds no date and time in the form 2026-03-01 14:30",
 }
+_FAILURE = re.compile(r"(?i)oom|fail(?:ed|s)?|error|crash(?:ed|es)?|time[d ]*out|hang")
 _SUMMARY = re.compile(r"(?:geo)?mean|avg|average|median|min|max|(?:grand |sub)?total|sum")
 _TITLES: dict[Role, re.Pattern[str]] = {
     "round": re.compile(
@@ -163,12 +165,12 @@ def _role(title: str, cells: Sequence[str]) -> Role:
     name, rest = split_title(title)
     filled = [cell for cell in cells if not is_missing(cell)]
     numeric = any(re.match(r"[-+~≈<>.]?\d", cell) and not _is_shape(cell) for cell in filled)
-    numeric = numeric or any(map(is_number, filled))
+    numeric = numeric or any(map(is_number, filled)) or any(map(_FAILURE.fullmatch, filled))
     if "[hidden]" in quotable(f"{title}=x"):
         return "remark"
     if name and _is_setting(name) and not rest and numeric:
         return "setting"
-    failed = name and name.key != TIME and not any(map(_measures, filled))  # all "OOM", say
+    failed = name and name.key != TIME and not _is_setting(name) and not any(map(_measures, filled))
     if name and (numeric or failed or not filled) and not _is_computed(title):
         return "date" if any(map(values.date_in, filled)) else "value"
     for role, pattern in _TITLES.items():
@@ -210,10 +212,12 @@ def _figures(
     )
     named_rows = block or any(metric(row[i]) for _, row in rows for i in texts)
     task = next((i for i in texts if header[i].lower() in ("task", "tasks", "benchmark")), None)
+    scored = task is not None and any((metric(row[task]) or Name("")).task for _, row in rows)
+    percentiles = any(re.fullmatch(r"[pP]\d\d", row[i]) for _, row in rows for i in texts)
     merged: dict[int, str] = {}  # a spreadsheet leaves a merged cell empty in all but its first row
     for line, row in rows:
         keys = [row[i] for i in (*texts, *sized, *(i for i, r in enumerate(roles) if r == "round"))]
-        if summary := next(filter(_is_summary, keys), None):
+        if not percentiles and (summary := next(filter(_is_summary, keys), None)):
             unread.add(f"the row {quotable(summary)!r} is computed from the others", line)
             continue
         merged |= {i: row[i] for i in (*texts, *sized) if row[i]}
@@ -228,7 +232,8 @@ def _figures(
             cell = row[i]
             if name and not name.unit and header[i]:
                 name = name._replace(unit=(split_title(header[i])[0] or name).unit)
-            name = _with_unit(name or unnamed, cell, named_rows)
+            name = name or unnamed or (Name("accuracy") if task in words and scored else None)
+            name = _with_unit(name and with_statistic(name, words.values()), cell, named_rows)
             if name is None or (name.key == TIME and not (name.unit or unit_of(cell))):
                 if re.search(r"\d", cell):
                     what = ", ".join(words.values()) if named_rows else header[i]
@@ -241,7 +246,7 @@ def _figures(
                 name = name._replace(task=own.pop(task))
             elif across and of_row:
                 own = {i: merged[i] for i in texts if i in merged}
-            sizes = ((Name(header[0] or "column"), title),) if is_number(title) else ()
+            sizes = ((_setting(header[0] or "column"), title),) if is_number(title) else ()
             title = "" if sizes or title.lower() in ("value", "result") else title
             yield Figure(line, i, name, cell, (*own.values(), title), settings + sizes, across)
 

@@ -82,6 +82,8 @@ def test_different_variants_are_never_pooled_as_repeats():
     [
         ("v0.36", "PR (rebased on main)"),
         ("fused", "fused v2"),
+        ("no graphs", "with chunked prefill"),
+        ("main", "last release"),
         ("skip_fusion on", "skip_fusion off"),
         ("v0.35", "v0.36", "PR"),
         ("baseline", "block 64", "block 128"),

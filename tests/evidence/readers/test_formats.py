@@ -122,6 +122,7 @@ def test_every_spelling_gives_the_same_figures(spelling):
         ("arm;Output tok/s\noff;2.500\non;2.600\n", "line 2: the separator in '2.500'"),
         ('{"output_throughput": 1, "output_throughput": 2}', "the same key twice"),
         ("arm,Mean TTFT\noff,1\non," + "1" * 100_001, "line 3: longer than the limit"),
+        ("Metric,main,PR\nOutput tok/s,10,OOM\n", "line 2: output_throughput is 'OOM'"),
         ("Looks faster to me.\n", "holds no results"),
     ],
 )

@@ -129,3 +129,21 @@ def test_rounds_are_paired_by_their_numbers_and_dates_reach_the_verdict():
     )
     assert audit(dated).speed.verdict == "gain"
     assert audit(dated.replace("date", "note")).speed.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "wanted"),
+    [
+        ("| | tok/s |\n|-|-|\n| main | 10 |\n| PR | 20 |\n", "output_throughput", {"": 2}),
+        (
+            "tok/s\n\n|Concurrency|1|8|\n|-|-|-|\n|main|10|50|\n|PR|20|25|\n",
+            "output_throughput",
+            {"tok/s, max_concurrency=1": 2, "tok/s, max_concurrency=8": 0.5},
+        ),
+        ("Task,main,PR\ngsm8k,0.5,0.5\nours,0.8,0.2\n", "accuracy", {"gsm8k": 1, "ours": 0.25}),
+        ("stat,main TTFT,PR TTFT\nMean,10,10\nP99,20,60\n", "p99_ttft_ms", {"P99": 3}),
+        ("norm (us):\n   tokens  old  new\n0     1.0  6.0  3.0\n", "time_us", {"norm (us)": 0.5}),
+    ],
+)
+def test_a_metric_may_be_named_outside_its_cells_row_and_column(table, key, wanted):
+    assert ratios(audit(table), key) == pytest.approx(wanted)
