@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from common import distance
+from cpu_platform.worker import STAND_INS
 from tiny import FAMILIES, FP8, write_config
 from vllm import distributed
 from vllm.config import CUDAGraphMode, LoRAConfig, ModelConfig, VllmConfig
@@ -38,6 +39,7 @@ def _quick_starts(tmp_path_factory):
         patch.setenv("VLLM_MLA_DISABLE", "1")  # the CPU has no MLA kernel
         patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
         yield
+    STAND_INS.undo()
 
 
 @contextmanager
@@ -50,7 +52,6 @@ def started(folder, family, backend="reference", **fields):
         if backend:
             arms.check(switches := Switches(["decode_layer"], backend, strict=True))
             arms.switch_on(switches, [])
-            print(arms.log)
         yield arms
     finally:
         distributed.cleanup_dist_env_and_memory()

@@ -37,7 +37,7 @@ def fused_topk(gating_output, topk, renormalize, **_):
     return weights / weights.sum(-1, True) if renormalize else weights, ids.int(), None
 
 
-def install():
-    cpu_moe.X86CPUUnquantizedExperts = TritonExperts
-    fused_topk_router.fused_topk = fused_topk
-    router_factory.current_platform = SimpleNamespace(is_cpu=bool)
+def install(patch):
+    patch.setattr(cpu_moe, "X86CPUUnquantizedExperts", TritonExperts)
+    patch.setattr(fused_topk_router, "fused_topk", fused_topk)
+    patch.setattr(router_factory, "current_platform", SimpleNamespace(is_cpu=bool))

@@ -22,6 +22,8 @@ class CutlassFp8LinearKernel(Anywhere, linear.CutlassFp8LinearKernel):
         return (out if bias is None else out + bias).to(out_dtype).view(output_shape)
 
 
-def install():
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [TritonFp8BlockLinearKernel]
-    linear._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [CutlassFp8LinearKernel]
+def install(patch):
+    patch.setitem(
+        linear._POSSIBLE_FP8_BLOCK_KERNELS, PlatformEnum.CPU, [TritonFp8BlockLinearKernel]
+    )
+    patch.setitem(linear._POSSIBLE_FP8_KERNELS, PlatformEnum.CPU, [CutlassFp8LinearKernel])
