@@ -26,5 +26,5 @@ def _typed(subject: Subject) -> Subject:
         notes = [*subject.notes, ""]
         return {name: n for start, name in starts.items() for n in notes if n.startswith(start)}
 
-    baseline, attention = (next(iter(noted(starts)), "") for starts in (_BASELINES, _ATTENTIONS))
+    baseline, attention = next(iter(noted(_BASELINES))), next(iter(noted(_ATTENTIONS)), "")
     return replace(subject, cuts=noted(_CUTS), baseline=baseline, attention=attention)

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from statistics import fmean, median
 
 from fusedlib.evidence.accuracy import accuracy_verdict
+from fusedlib.evidence.kernel_records import LaunchCount
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served_records import Served, ServedStep
@@ -21,7 +22,7 @@ from fusedlib.report.document import (
 )
 from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_blocks
-from fusedlib.report.wording import NONE
+from fusedlib.report.wording import NONE, count
 
 _COLUMNS = (
     "model", "batch", "context", "stock TPOT (µs)", "fusedlib TPOT (µs)", "speed-up (95%)",
@@ -117,8 +118,13 @@ def _row(point: ServedPoint) -> list[str]:
         f"{paired_ratio(replay['off'], replay['on']).value:.2f}" if replay else NONE,
         f"{floor:,.0f}" if floor else NONE,
         f"{step.experts:.1f}" + " skewed" * step.skewed if step.experts else NONE,
-        "{} of {}".format(*step.launches) if step.launches else NONE,
+        _launches(LaunchCount(*step.launches)) if step.launches else NONE,
     ]
+
+
+def _launches(chain: LaunchCount) -> str:
+    broken = f", {count(chain.breaks, 'break')}" * bool(chain.early and chain.breaks)
+    return f"{chain.early} of {chain.total}{broken}"
 
 
 def _context(step: ServedStep) -> str:

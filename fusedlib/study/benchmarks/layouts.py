@@ -62,7 +62,7 @@ def points(sizes: Sequence[int]) -> Iterator[Contest]:
     for name, (shape, odd) in _SHAPES.items():
         fusion = replace(FUSIONS[name], peers=dict)
         op, params = fusion.in_place or fusion.op, {**fusion.cases[0].params, **shape}
-        kernels = {OURS: op, COMPILED: _Compiled(op)}
+        kernels: dict[str, Any] = {OURS: op, COMPILED: _Compiled(op)}
         layouts = [
             ("packed", params, torch.bfloat16, "plain"),
             ("float16", params | _NARROW.get(name, {}), torch.float16, "plain"),
