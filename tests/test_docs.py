@@ -3,7 +3,7 @@
 Python blocks run as written. Those marked "needs a GPU" run under the `gpu` mark, and otherwise
 only compile. Commands run in this process, and all run as written but these:
 
-    narrowed   check and measure: one case, prompt and problem, and a small model
+    narrowed   check and measure: one case, token count, prompt and problem, and a small model
                report --study: nothing is measured live
                servers: one short round, with a mock server in place of `vllm serve`
                the notebooks' refresh: a copy of one notebook
@@ -185,7 +185,7 @@ def parse(words):
 
 
 def narrowed(name, given, patch):
-    words = []
+    words = [] if given["tokens"] else ["--tokens=2"]
     if not given["cases"] and not given["quant"] and len(given["fusions"] or []) == 1:
         fusion = FUSIONS.get(given["fusions"][0])
         words += ["--case", fusion.cases[0].name] if fusion else []

@@ -4,7 +4,7 @@ Only this model's modules change: each gets a `forward` of its own. No class or 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -270,11 +270,13 @@ def _taking_codes(linear: Any) -> Callable[..., Any]:
     weight = linear.weight.detach()
     if weight.is_cuda and fastest(weight.device, True, *weight.shape, torch.bfloat16) == EMULATED:
         raise Left("torch has no block FP8 GEMM for this GPU and these sizes")
-    stored = Weight(weight, linear.weight_scale_inv.detach().contiguous(), "block", linear.bias)
-    gemm, original = cache(partial(Linear, stored)), linear.forward
+    original = linear.forward
 
     def multiply(x: Any) -> Tensor:
-        return gemm(x.dtype)(x.fusedlib_codes)
+        """Reads the weights at each call, since the model may be moved or loaded anew."""
+        scales = linear.weight_scale_inv.detach().contiguous()
+        stored = Weight(linear.weight.detach(), scales, "block", linear.bias)
+        return Linear(stored, x.dtype)(x.fusedlib_codes)
 
     def forward(x: Any) -> Tensor:
         if not hasattr(x, "fusedlib_codes"):  # called by something other than the model

@@ -171,3 +171,12 @@ def test_a_swapped_model_cannot_be_copied_until_the_swap_is_undone(tiny):
     with fuse_model(model), pytest.raises(InputError, match="undo fuse_model"):
         copy.deepcopy(model)
     assert torch.equal(copy.deepcopy(model)(IDS).logits, model(IDS).logits)
+
+
+def test_a_swapped_fp8_model_follows_a_change_of_its_weights(tiny, monkeypatch):
+    model = as_fp8(tiny("qwen3"), monkeypatch)
+    with fuse_model(model):
+        model(IDS)
+        model.model.layers[0].mlp.up_proj.weight_scale_inv *= 2
+        fused = model(IDS).logits
+    torch.testing.assert_close(fused, model(IDS).logits, rtol=1e-4, atol=1e-4)
