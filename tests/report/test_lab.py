@@ -55,7 +55,12 @@ def test_a_study_runs_with_edited_parameters_and_shows_tables_and_figures(lab, b
     expect(errors).to_have_count(0)
     assert drawn.first.evaluate("plot => plot.data[0].x") == [1, 64]
     shown = "\n".join(tab.locator(".jp-OutputArea-output").all_inner_texts())
-    for expected in ("q_heads=16, k_heads=2", "Verdict: ", "Recorded 20", "for reference, live"):
+    for expected in (
+        "q_heads=16, k_heads=2",
+        "Verdict: ",
+        "Recorded 20",
+        "at 2 and 67 tokens, live",
+    ):
         assert expected in shown
     plain = tab.locator(".jp-OutputArea-output.jp-RenderedText").all_inner_texts()
     assert not "".join(plain).strip()  # a finished progress bar leaves only spaces
