@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from operator import mul, truediv
 from statistics import fmean
+from typing import NamedTuple
 
 from fusedlib.evidence.verdict import percent
 
@@ -26,21 +27,26 @@ _PRINTED = 0.005  # half the last digit of a printed block
 _NEGLIGIBLE = 0.001  # above what rounding does to a total that is recovered from rates
 _LARGEST = 1e15
 
-_Formula = Callable[..., float]
+
+class _Recipe(NamedTuple):
+    keys: tuple[str, ...]
+    formula: Callable[..., float]
+
+
 _COUNTS = ("completed", "total_input_tokens", "total_output_tokens")
 _OUTPUT, _TOTAL, _REQUESTS = "output_throughput", "total_token_throughput", "request_throughput"
-_WORK: dict[str, list[tuple[tuple[str, ...], _Formula]]] = {
-    "completed requests": [(("completed",), float), ((_REQUESTS, "duration"), mul)],
+_WORK = {
+    "completed requests": [_Recipe(("completed",), float), _Recipe((_REQUESTS, "duration"), mul)],
     "input tokens": [
-        (("total_input_tokens",), float),
-        ((_TOTAL, _OUTPUT, _REQUESTS), lambda total, output, served: (total - output) / served),
+        _Recipe(("total_input_tokens",), float),
+        _Recipe((_TOTAL, _OUTPUT, _REQUESTS), lambda total, out, served: (total - out) / served),
     ],
     "generated tokens": [
-        (("total_output_tokens",), float),
-        ((_OUTPUT, "duration"), mul),
-        ((_OUTPUT, _TOTAL), lambda out, total: out / (total - out) if total > out else 0),
+        _Recipe(("total_output_tokens",), float),
+        _Recipe((_OUTPUT, "duration"), mul),
+        _Recipe((_OUTPUT, _TOTAL), lambda out, total: out / (total - out) if total > out else 0),
     ],
-    "generated tokens a request": [((_OUTPUT, _REQUESTS), truediv)],
+    "generated tokens a request": [_Recipe((_OUTPUT, _REQUESTS), truediv)],
 }
 """Each measure of work, with the ways to recover it from a run's figures, the best first."""
 
@@ -107,8 +113,8 @@ def work(off: Sequence[Result], on: Sequence[Result]) -> dict[str, tuple[float, 
     halves = {key: resolution([*off, *on], key) / 2 * (key not in _COUNTS) for key in keys}
     found = {}
     for name, recipes in _WORK.items():
-        for names, formula in recipes:
-            before, after = (_amounts(arm, names, formula, halves) for arm in (off, on))
+        for recipe in recipes:
+            before, after = (_amounts(arm, recipe, halves) for arm in (off, on))
             if before and after:
                 (old, new), rounding = (
                     [fmean(amount[i] for amount in arm) for arm in (before, after)] for i in (0, 1)
@@ -119,9 +125,10 @@ def work(off: Sequence[Result], on: Sequence[Result]) -> dict[str, tuple[float, 
 
 
 def _amounts(
-    runs: Sequence[Result], keys: Sequence[str], formula: _Formula, halves: Mapping[str, float]
+    runs: Sequence[Result], recipe: _Recipe, halves: Mapping[str, float]
 ) -> list[tuple[float, float]]:
     """Each run's amount of work, and the share of it that the rounding of its figures can be."""
+    keys, formula = recipe
     amounts = []
     for run in runs:
         given = {key: figure(run, key) or 0 for key in keys}

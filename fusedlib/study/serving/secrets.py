@@ -79,7 +79,8 @@ def words(command: str) -> list[str]:
 
 def _redact(command: str, hidden: list[str]) -> str:
     """The harmless form. What it leaves out is added to `hidden`."""
-    shown, programs, option = [], [], ""
+    programs: list[str] = []
+    shown, option = [], ""
     for word in words(command):
         name, equals, value = word.partition("=")
         variable = r"[A-Z][A-Z\d]*_\w*" if programs else r"[A-Za-z_]\w*"
