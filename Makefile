@@ -16,7 +16,7 @@ PYTHON := $(VENV)/bin/python
 # Without bytecode, every notebook and test worker would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test lab peers notebooks figure setup
+.PHONY: report test lab peers notebooks model-types figure setup
 
 # The live CPU work is mostly the interpreter's, and idle OpenMP threads only spin beside it.
 report: setup
@@ -39,6 +39,9 @@ peers: setup
 
 notebooks: setup
 	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(PYTHON) -m fusedlib.report.refresh
+
+model-types: setup
+	OMP_NUM_THREADS=1 $(PYTHON) tests/models/write_types.py
 
 figure: setup
 	$(PYTHON) tools/picture.py docs/speed.png

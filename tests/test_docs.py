@@ -75,7 +75,14 @@ def results_to_audit(_):
     }
 
 
+def traces_to_read(_):
+    names = ["attention", "gemm", "attention", "gemm", "sample"] * 5
+    events = [{"cat": "kernel", "name": name, "ts": at, "dur": 1} for at, name in enumerate(names)]
+    return dict.fromkeys(["stock.json.gz", "fused.json.gz"], json.dumps({"traceEvents": events}))
+
+
 INPUTS = {
+    "advise.md": traces_to_read,
     "audit.md": results_to_audit,
     "integration.md": lambda _: {"runs/block.json": recorded("extra/block.json")},
     "measuring.md": lambda _: {"runs/rope.json": recorded("rope.bench.json")},

@@ -142,7 +142,9 @@ class Fusion:
                 raise InputError(f"tensor_parallel is {ranks}, but the case is {name!r}")
             ranks, label = int(stated[1]), label[stated.end() :]
         model = source + f" TP {ranks}" * (ranks > 1)
-        made = self.cases_for(Model(source, ranks))
+        described = Model(source, ranks)
+        described.size("hidden_size")  # whatever the op needs, a file without one is no model
+        made = self.cases_for(described)
         if not made:
             raise InputError(f"{source}: its config gives {self.name} no case")
         cases = [Case(model, params, words) for words, params in made.items()]

@@ -1,10 +1,10 @@
 """The bytes that one rank must read in a decode step. Over the bandwidth, they are its floor."""
 
-from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
-from fusedlib.models.model import TOP_K, Layer, Model, per_rank
+from fusedlib.errors import InputError
+from fusedlib.models.model import EXPERTS, TOP_K, Layer, Model, per_rank
 from fusedlib.models.quantization import quantization
 
 ITEMSIZE = 2
@@ -21,7 +21,7 @@ def step_bytes(
     """
     stored = quantization(model.config, model.source)
     used = distinct_experts(model, batch) if experts is None else experts
-    found: dict[str, float] = Counter(gemm=0, experts=0, attention=0)
+    found = dict.fromkeys(("gemm", "experts", "attention"), 0.0)
     for index, layer in enumerate(model.layers):
         for module, count in weights(model, layer):
             narrow = (
@@ -47,6 +47,8 @@ def distinct_experts(model: Model, batch: int) -> float:
 def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:
     """A layer's matrices in groups: a module's name, as a quantisation recipe has it, and size."""
     hidden = model.hidden
+    if model.count(*EXPERTS) == 1:
+        raise InputError(f"{model.source}: fusedlib cannot count a mixture of one expert")
     if layer.attention == "linear_attention":
         heads, keys, values = _gated_delta(model)
         yield "linear_attn.out_proj", (2 * keys + 3 * values + 2 * heads) * hidden

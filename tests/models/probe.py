@@ -6,6 +6,7 @@ reading or from a module of another shape, also refuses it.
 
 import contextlib
 import copy
+import inspect
 import itertools
 import re
 import sys
@@ -14,6 +15,7 @@ from collections import Counter
 import torch
 import transformers
 from torch.nn import functional
+from transformers.initialization import no_init_weights
 
 from fusedlib.models import Model
 from fusedlib.models.model import EPS
@@ -67,24 +69,65 @@ def is_norm(module):
     return "norm" in type(module).__name__.lower()
 
 
-class Probe:
-    def __init__(self, fields, known):
-        self.fields, self.known, self.traits = fields, known, {}
-        meta = meta_model(fields)
-        assert meta.num_parameters() < MAX_PARAMETERS
-        meta.config._attn_implementation_internal = "spy"
-        meta.config._experts_implementation_internal = "eager"
-        torch.manual_seed(0)
-        with transformers.initialization.no_init_weights():
-            self.model = type(meta)(meta.config).float().eval().requires_grad_(False)
-        for name, tensor in self.model.state_dict().items():
-            if tensor.is_floating_point():
-                tensor.fill_(1) if "norm" in name else tensor.uniform_(-0.1, 0.1)
+class Shapes:
+    """What can be compared with no weights, and so at any size."""
+
+    def __init__(self, fields, known, model):
+        self.fields, self.known, self.model, self.traits = fields, known, model, {}
 
     def reading(self, **traits):
         return Model(
             self.fields, known=self.known | {"traits": self.traits | traits, "switches": {}}
         )
+
+    def projections(self):
+        hidden = self.reading().hidden
+        blocks = [m for m in named(self.model, "self_attn", "attention") if hasattr(m, "o_proj")]
+        for gated in (False, True):
+            first, last = self.reading(projections={"gated": gated}).projections.values()
+            if blocks and all(
+                block.o_proj.weight.shape == last and self.readers(block, hidden) == first[0]
+                for block in blocks
+            ):
+                return {"gated": gated}
+        return None
+
+    @staticmethod
+    def readers(block, hidden):
+        """The outputs of the linear layers that read a block's input."""
+        linears = [m for m in block.children() if isinstance(m, torch.nn.Linear)]
+        return sum(m.out_features for m in linears if m.in_features == hidden and m != block.o_proj)
+
+    def downs(self):
+        """Each MLP, with the weight of its down projection."""
+        for name, tensor in self.model.state_dict().items():
+            owner, _, last = name.removesuffix(".weight").rpartition(".")
+            if last in ("down_proj", "w2") and not owner.endswith((".gate", "router")):
+                yield owner, tensor
+
+    def mlp(self):
+        hidden = self.reading().hidden
+        found = {
+            ("expert" if "experts" in owner else "", down.shape[-2:].numel() // hidden)
+            for owner, down in self.downs()
+            if "shared" not in owner
+        }
+        return {} if found == set(self.reading(mlp={}).mlp_widths.items()) else None
+
+
+class Probe(Shapes):
+    def __init__(self, fields, known):
+        meta = meta_model(fields)
+        assert meta.num_parameters() < MAX_PARAMETERS
+        meta.config._attn_implementation_internal = "spy"
+        meta.config._experts_implementation_internal = "eager"
+        torch.manual_seed(0)
+        with no_init_weights():
+            super().__init__(fields, known, type(meta)(meta.config).float().eval())
+        self.model.requires_grad_(False)
+        for name, tensor in self.model.state_dict().items():
+            if tensor.is_floating_point():
+                tensor.fill_(1) if "norm" in name else tensor.uniform_(-0.1, 0.1)
 
     def run(self):
         """Each module's arguments and result, and what attention was given."""
@@ -130,23 +173,13 @@ class Probe:
         return None
 
     def table(self):
-        turning = [
-            (buffer, getattr(module, name.replace("inv_freq", "attention_scaling"), 1))
-            for module in self.model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name.endswith("inv_freq") and "original" not in name
-        ]
-        if not turning:
-            source = vars(sys.modules[type(self.model).__module__])
-            return None if any("rota" in name.lower() for name in source) else "it has no RoPE"
+        if not (turning := rotations(self.model)):
+            source = inspect.getsource(sys.modules[type(self.model).__module__])
+            return None if "rotary" in source.lower() else "it has no RoPE"
         if not all(torch.equal(turning[0][0], frequencies) for frequencies, _ in turning):
             return "its layers turn by different RoPE tables"
         self.rows = model_table(self.reading(table={}), 64)
-        for frequencies, magnitude in turning:
-            angles = torch.arange(64)[:, None] * frequencies
-            if not close(self.rows, torch.cat([angles.cos(), angles.sin()], -1) * magnitude):
-                return None
-        return {}
+        return {} if turns_like(self.model, self.rows) else None
 
     def turned(self, x, style, rows=None):
         """x [tokens, heads, width] at POSITIONS."""
@@ -214,24 +247,6 @@ class Probe:
             return {"present": True}
         return "its heads are normalised, but not by an RMSNorm before RoPE in every layer"
 
-    def projections(self):
-        hidden = self.reading().hidden
-        blocks = [m for m in named(self.model, "self_attn", "attention") if hasattr(m, "o_proj")]
-        for gated in (False, True):
-            first, last = self.reading(projections={"gated": gated}).projections.values()
-            if blocks and all(
-                block.o_proj.weight.shape == last and self.readers(block, hidden) == first[0]
-                for block in blocks
-            ):
-                return {"gated": gated}
-        return None
-
-    @staticmethod
-    def readers(block, hidden):
-        """The outputs of the linear layers that read a block's input."""
-        linears = [m for m in block.children() if isinstance(m, torch.nn.Linear)]
-        return sum(m.out_features for m in linears if m.in_features == hidden and m != block.o_proj)
-
     def routing(self):
         if not any("expert" in name or "moe" in name for name in self.model.state_dict()):
             return "it has no mixture of experts"
@@ -260,22 +275,6 @@ class Probe:
         ours, our_ids = grouped_topk(logits, bias=bias, **options)
         spread = torch.zeros_like(logits).scatter
         return close(spread(1, our_ids.long(), ours), spread(1, ids.long(), chosen))
-
-    def downs(self):
-        """Each MLP, with the weight of its down projection."""
-        for name, tensor in self.model.state_dict().items():
-            owner, _, last = name.removesuffix(".weight").rpartition(".")
-            if last in ("down_proj", "w2") and not owner.endswith((".gate", "router")):
-                yield owner, tensor
-
-    def mlp(self):
-        hidden = self.reading().hidden
-        found = {
-            ("expert" if "experts" in owner else "", down.shape[-2:].numel() // hidden)
-            for owner, down in self.downs()
-            if "shared" not in owner
-        }
-        return {} if found == set(self.reading(mlp={}).mlp_widths.items()) else None
 
     def swiglu(self):
         x = 100 * torch.randn(4, self.reading().hidden)  # large enough to meet any clamp
@@ -308,6 +307,22 @@ class Probe:
             if our_sizes(ours) == sizes(self.model) and windows == [s[3] for s in self.ran[1]]:
                 return found
         return None
+
+
+def rotations(model):
+    """The frequencies and the magnitude of each RoPE in a model."""
+    return [
+        (buffer, getattr(module, name.replace("inv_freq", "attention_scaling"), 1))
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name.endswith("inv_freq") and "original" not in name
+    ]
+
+
+def turns_like(model, table):
+    angles = [(torch.arange(len(table))[:, None] * each, gain) for each, gain in rotations(model)]
+    tables = [torch.cat([a.cos(), a.sin()], -1) * gain for a, gain in angles]
+    return bool(tables) and all(close(table, theirs) for theirs in tables)
 
 
 def sizes(model):

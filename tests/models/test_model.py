@@ -9,7 +9,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 import fusedlib as fl
 from fusedlib.errors import InputError, Unavailable
-from fusedlib.models import Model, read_config
+from fusedlib.models import Model, read_config, step_bytes
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import backend_kernels, check_one
@@ -100,12 +100,12 @@ def test_heads_are_split_and_key_heads_copied_wherever_they_are_stated(saved, co
     [
         ({"model_type": "glm4_moe_lite"}, {"": 10240, "expert": 1536}),
         ({"model_type": "ernie4_5_moe"}, {"": 12288, "expert": 1536}),
-        ({"model_type": "longcat_flash"}, {"": 12288, "expert": 2048}),
-        ({"model_type": "llama4_text", "moe_layers": [1, 3]}, {"": 16384, "expert": 8192}),
+        (
+            {"model_type": "llama4_text", "interleave_moe_layer_step": 2},
+            {"": 16384, "expert": 8192},
+        ),
         ({"model_type": "qwen2_moe"}, {"expert": 1408}),  # and a wider shared expert
         ({"model_type": "qwen3_moe", "mlp_only_layers": [20]}, {"": 6144, "expert": 768}),
-        ({"model_type": "zaya"}, {"expert": 2048}),
-        ({"model_type": "lfm2"}, {"": 8192}),  # two thirds of its intermediate_size
     ],
 )
 def test_the_mlps_are_as_wide_as_transformers_builds_them(saved, config, widths):
@@ -113,17 +113,12 @@ def test_the_mlps_are_as_wide_as_transformers_builds_them(saved, config, widths)
     assert Model(saved(config), 2).mlp_widths == halves
 
 
-@pytest.mark.parametrize(("kind", "outputs"), [("gemma4_text", 4096), ("qwen3_next", 9216)])
-def test_only_a_gate_doubles_the_query_projection_and_wider_heads_elsewhere_do_not(
-    saved, kind, outputs
-):
-    (case,) = FUSIONS["fp8_linear"].select(saved({"model_type": kind}) + " qkv")
-    assert case.params["outputs"] == outputs
+def test_a_gate_doubles_the_query_projection(saved):
+    (case,) = FUSIONS["fp8_linear"].select(saved({"model_type": "qwen3_next"}) + " qkv")
+    assert case.params["outputs"] == 9216
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", "glm4", "glm4v_text", "glm_ocr_text", "cohere2_moe", "minicpm3"]
-)
+@pytest.mark.parametrize("kind", ["llama", "glm4", "cohere2_moe", "minicpm3"])
 def test_the_rotary_style_pairs_the_channels_that_transformers_pairs(saved, kind):
     source = transformers.CONFIG_MAPPING[kind].__module__.replace("configuration_", "modeling_")
     first, quarter_turn = torch.eye(8)[None, None, :1], (torch.zeros(1, 1, 8), torch.ones(1, 1, 8))
@@ -132,25 +127,63 @@ def test_the_rotary_style_pairs_the_channels_that_transformers_pairs(saved, kind
     assert turned.argmax() == {"gptj": 1, "neox": 4}[style]
 
 
-@pytest.mark.parametrize(
-    ("config", "weigh"),
-    [
-        ({"model_type": "longcat_flash"}, lambda router, x: router(x)[-2]),
-        ({"model_type": "afmoe", "route_scale": 2.5}, lambda router, x: router(x[None], 0)[1]),
-    ],
-)
-def test_the_routing_gives_the_weights_of_transformers_own_router(saved, config, weigh):
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
-    router = model.layers[-1].mlp.router.to_empty(device="cpu").requires_grad_(False)
-    for bias in router.buffers():
-        bias.zero_()
-    gate = next(router.parameters()).normal_(std=0.02)
-    x = torch.randn(3, gate.shape[1])
-    options = Model(saved(config)).routing
-    assert (options.pop("experts"), options.pop("biased")) == (len(gate), True)
-    weights, _ = fl.grouped_topk(x @ gate.T, **options, backend="reference")
-    torch.testing.assert_close(weights, weigh(router, x).sort(descending=True)[0])
+def test_routers_have_their_own_scoring_bias_and_scale():
+    step = Model({"model_type": "step3p7", "text_config": {"moe_top_k": 6}}).routing
+    assert (step["scoring"], step["biased"], step["top_k"]) == ("sigmoid", True, 6)
+    assert Model({"model_type": "afmoe", "route_scale": 2.5}).routing["scale"] == 2.5
+
+
+def test_llama_4_stretches_its_slow_pairs_with_no_ramp():
+    scaling = {"rope_type": "llama3", "factor": 16.0, "original_max_position_embeddings": 8192}
+    scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 1.0}
+    text = {"head_dim": 128, "rope_theta": 5e5, "rope_scaling": scaling}
+    table = fl.rope_table_for({"model_type": "llama4", "text_config": text}, 2)
+    slowed = 5e5 ** (-torch.arange(64) / 64) / table[1, 64:].asin()
+    torch.testing.assert_close(slowed, torch.tensor([1.0] * 35 + [16.0] * 29))
+
+
+def test_mistral_4s_partial_factor_is_a_share_of_the_whole_head():
+    assert fl.rope_table_for(transformers.Mistral4Config(), 2).shape == (2, 64)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v4", "gemma3_text"])
+def test_a_model_with_two_rope_tables_gets_neither(kind):
+    for config in {"model_type": kind}, transformers.AutoConfig.for_model(kind):
+        with pytest.raises(InputError, match="different RoPE tables"):
+            fl.rope_table_for(config, 2)
+
+
+def test_a_steps_bytes_follow_the_format_the_cache_and_the_experts():
+    dense = step_bytes(Model("Qwen3-14B-FP8-dynamic", 2), 4, 1000, cache_itemsize=1)
+    layer = 5120 * (2 * 40 * 128 + 2 * 8 * 128 + 3 * 17408)
+    cache = 4 * 1000 * 2 * 8 * 128
+    assert dense == {
+        "gemm": 20 * layer,
+        "experts": 0,
+        "attention": 20 * cache,
+        "head": 151936 * 5120,
+    }
+    expert, moe = 48 * 3 * 2048 * 768 * 2, Model("Qwen3-30B-A3B")
+    assert step_bytes(moe, 1, 1)["experts"] == 8 * expert
+    assert step_bytes(moe, 2, 1)["experts"] == 15.5 * expert
+    assert step_bytes(moe, 2, 1, experts=9)["experts"] == 9 * expert
+
+
+def test_a_mixture_of_one_expert_is_not_counted_as_a_dense_model():
+    with pytest.raises(InputError, match="a mixture of one expert"):
+        step_bytes(Model({"model_type": "hunyuan_v1_moe", "num_experts": 1}), 1, 1)
+
+
+@pytest.mark.parametrize("skipped", ["model.layers.*.self_attn", "re:.*self_attn", "self_attn"])
+def test_sliding_windows_and_skipped_modules_count_as_they_are_stored(skipped):
+    plain = {"model_type": "gpt_oss", "num_hidden_layers": 2, "sliding_window": 128}
+    recipe = {"quant_method": "mxfp4", "modules_to_not_convert": [skipped]}
+    wide, narrow = (
+        step_bytes(Model(plain | {"quantization_config": r}), 1, 1000) for r in ({}, recipe)
+    )
+    assert narrow["gemm"] == wide["gemm"]
+    assert narrow["experts"] == wide["experts"] * 17 / 64
+    assert narrow["attention"] == (128 + 1000) * 2 * 8 * 64 * 2
 
 
 @pytest.mark.parametrize(
@@ -159,7 +192,16 @@ def test_the_routing_gives_the_weights_of_transformers_own_router(saved, config,
         ("grouped_topk", DENSE, 1, "has no mixture of experts"),
         ("mla_norm_quant", DENSE, 1, "has no MLA"),
         ("mla_norm_quant", LATENT | {"q_lora_rank": None}, 1, "has no query latent"),
-        ("qk_norm_rope", DENSE | {"model_type": "olmo2"}, 1, "has no QK-norm"),
+        ("qk_norm_rope", DENSE | {"model_type": "olmo2"}, 1, "no weighted RMSNorm of each head"),
+        ("qk_norm_rope", {"model_type": "gemma3_text"}, 1, r"has a QK-norm that scales by 1 \+ w"),
+        ("qk_norm_rope", {"model_type": "step3p7"}, 1, r"has a QK-norm that scales by 1 \+ w"),
+        ("qk_norm_rope", {"model_type": "glm4_moe"}, 1, "has no QK-norm"),
+        ("grouped_topk", {"model_type": "phimoe"}, 1, "router could not be matched"),
+        ("silu_mul_quant", {"model_type": "gpt_oss"}, 1, "plain SwiGLU could not be matched"),
+        ("silu_mul_quant", {"model_type": "step3p5", "swiglu_limits": [7]}, 1, "swiglu_limits"),
+        ("silu_mul_quant", {"model_type": "lfm2"}, 1, "MLP's widths"),  # two thirds of its field
+        ("fp8_linear", {"model_type": "deepseek_v4"}, 1, "attention's GEMMs could not be matched"),
+        ("rope", {"model_type": "vit"}, 1, "none of the causal language models"),
         ("rope", {"model_type": "gpt2"}, 1, "has no RoPE"),
         ("rms_norm_quant", {"model_type": "gpt2"}, 1, "has no RMSNorm"),
         ("silu_mul_quant", DENSE | {"hidden_act": "gelu"}, 1, "has no SwiGLU"),

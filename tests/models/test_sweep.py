@@ -1,0 +1,82 @@
+"""Every causal model type of transformers is read right, or refused."""
+
+import contextlib
+import json
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from fusedlib.errors import InputError
+from fusedlib.models import Model
+from fusedlib.models.fields import model_types
+from fusedlib.reference.rope_table import rope_table_for
+
+KINDS = sorted(kind for kind, entry in model_types().items() if "traits" in entry)
+LAYERS = 8
+WITHOUT_DEFAULTS = {"doge", "dots1", "ministral", "nemotron"}
+WITHOUT_DEFAULTS |= {"hunyuan_v1_dense", "hunyuan_v1_moe", "hunyuan_vl_text"}
+NEEDED = {"head_dim": 128, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+NEEDED |= {"n_routed_experts": 16, "n_shared_experts": 1}
+"""Sizes for the types that transformers cannot build, or builds ambiguously, from defaults."""
+
+
+@pytest.fixture(scope="module")
+def tools():
+    """The two scripts beside this file."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parent)
+        return import_module("probe"), import_module("write_types")
+
+
+def accepted(fields):
+    parts = {"table": "rotary_dim", "projections": "projections", "mlp": "mlp_widths"}
+    found = {}
+    for part, name in (parts | {"layers": "layers", "routing": "routing"}).items():
+        with contextlib.suppress(InputError):
+            found[part] = getattr(Model(fields), name)
+    return found
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_is_accepted_has_the_sizes_that_transformers_builds(tools, kind):
+    """At the type's own default sizes, which types.json was not written from."""
+    probe, bare = tools[0], {"model_type": kind, "num_hidden_layers": LAYERS}
+    defaults = model_types()[kind]["defaults"]
+    unset = {name: size for name, size in NEEDED.items() if defaults.get(name, 0) is None}
+    if kind in WITHOUT_DEFAULTS:
+        bare |= unset | ({"num_experts": 16} if defaults.get("num_experts") == 1 else {})
+    if not accepted(bare):
+        with pytest.raises(InputError):
+            rope_table_for(bare, 2)
+        return
+    model = probe.meta_model(bare)
+    for fields in bare, json.loads(model.config.to_json_string(use_diff=False)):
+        ours, found = Model(fields), accepted(fields)
+        shapes = probe.Shapes(fields, ours.known, model)
+        for part in {"projections", "mlp"} & found.keys():
+            assert getattr(shapes, part)() == ours.trait(part), part
+        if "layers" in found:
+            assert probe.our_sizes(ours) == probe.sizes(model)
+        if "routing" in found:
+            routed = [p for name, p in model.named_parameters() if ".experts." in name]
+            assert {len(weight) for weight in routed} == {found["routing"]["experts"]}
+        if "table" in found:
+            (rotary, *_) = [m for m in model.modules() if "RotaryEmbedding" in type(m).__name__]
+            assert probe.turns_like(type(rotary)(model.config), rope_table_for(fields, 64))
+
+
+def test_a_type_that_types_json_lacks_is_refused():
+    for kind in transformers.CONFIG_MAPPING.keys() - model_types().keys():
+        with pytest.raises(InputError, match="none of the causal language models"):
+            Model({"model_type": kind})
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "deepseek_v2"])
+def test_types_json_holds_what_transformers_does(tools, kind):
+    with torch.random.fork_rng():
+        written = json.loads(json.dumps(tools[1].entry(kind)))
+    assert written["traits"] == model_types()[kind]["traits"]
+    assert written["switches"]["hidden_act"] == model_types()[kind]["switches"]["hidden_act"]
