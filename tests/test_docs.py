@@ -207,7 +207,8 @@ def mock_vllm(patch):
     script = Path("bin/vllm").absolute()
     script.parent.mkdir(exist_ok=True)
     mock = shlex.join(map(str, [sys.executable, "-S", MOCK_SERVER, script.parent]))
-    script.write_text(f'#!/bin/sh\nexec {mock} "$@"\n')
+    plugin = """${FUSEDLIB_FUSIONS:+--calls "{}"}"""
+    script.write_text(f'#!/bin/sh\nexec {mock} "$@" {plugin}\n')
     script.chmod(0o755)
     patch.setenv("PATH", str(script.parent), prepend=os.pathsep)
 

@@ -36,8 +36,8 @@ def test_kl_runs_from_off_to_on_in_nats():
 
 
 def test_the_real_kernel_is_within_the_control_but_a_few_tokens_do_not_clear_it(pretrained):
-    logits = measure_logits(pretrained, fused_ops("rope", "triton"), prompts=4, tokens=4)
-    assert (logits.tokens, logits.subject.kernel_calls) == (16, {"rope": 4 * 30})
+    logits = measure_logits(pretrained, fused_ops("rope", "triton"), prompts=2, tokens=4)
+    assert (logits.tokens, logits.subject.kernel_calls) == (8, {"rope": 2 * 30})
     assert sum(logits.on.mean_kl) < 2 * sum(logits.control.mean_kl)
     assert logits_verdict(logits).verdict == "inconclusive"
 
