@@ -56,7 +56,7 @@ def blocks(model: Model) -> list[Blocks]:
 
 
 def single_fusions(model: Model) -> dict[str, str | None]:
-    """For each single fusion of the plugins, why the model has no place for it."""
+    """For each single fusion, why the model has no place for it, or may have none."""
 
     def unquantised() -> str | None:
         stored = quantization(model.config, model.source)
@@ -73,7 +73,8 @@ def single_fusions(model: Model) -> dict[str, str | None]:
     found = {}
     for name, reason in reasons.items():
         try:
-            found[name] = str(reason() or "") or None
+            found[name] = f"no: {why}" if (why := reason()) else None
         except FusedlibError as error:
-            found[name] = str(error).removeprefix(model.source).split("): ", 1)[-1].lstrip(": ")
+            why = str(error).removeprefix(model.source).split("): ", 1)[-1].lstrip(": ")
+            found[name] = f"{'no' if why.startswith('it has no ') else 'not confirmed'}: {why}"
     return found

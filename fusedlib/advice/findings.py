@@ -62,8 +62,8 @@ class ModelFindings:
             options = f"--engine vllm --batches {batches} --context {self.context}"
             return f"fusedlib measure decode_layer --model {self._name} {options}"
         serve = f"{self._serve(engine)} --host 127.0.0.1 --port {{port}}"
-        arms = ["--off", serve, "--on", f"{SWITCH} {serve}"]
-        return shlex.join(["fusedlib", "servers", "--fusion", "decode_layer", *arms])
+        arms = f'--off "$SERVE" --on "{SWITCH} $SERVE"'
+        return f"SERVE={shlex.quote(serve)}\nfusedlib servers --fusion decode_layer {arms}"
 
     def _serve(self, engine: str) -> str:
         command, ranks = ENGINES[engine]

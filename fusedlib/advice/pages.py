@@ -37,9 +37,12 @@ def model_blocks(found: ModelFindings, engine: str) -> Iterator[Block]:
         [f"decode_layer: {kind} block, {layers} layers", f"no: {left}" if left else "yes"]
         for kind, layers, left in found.blocks
     ] or [["decode_layer", f"no: {found.refusal}"]]
-    rows += [[name, f"no: {why}" if why else "has a place"] for name, why in found.fusions.items()]
+    rows += [[name, why or "if the engine's code fits"] for name, why in found.fusions.items()]
     yield Table(["fusion", "applies in vLLM and SGLang"], rows)
-    yield Caption("From the config. A server's log says what it took with your back ends.")
+    yield Caption(
+        "From the config. The manual's page on vLLM and SGLang lists where each hooks a single "
+        "fusion, and a server's log says what it took with your back ends."
+    )
     if proof := found.proof(engine):
         yield Paragraph("Switch it on, with fusedlib installed in the engine's environment:")
         yield Code("\n".join(str(found.launch(name)) for name in ENGINES), "shell")

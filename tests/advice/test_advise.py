@@ -128,7 +128,7 @@ def test_the_commands_name_the_folder_and_parse(changed, options):
     found = fl.advise(folder / "config.json", **options).to_json()
     launch = shlex.split(found["launch"])
     assert (launch[0], str(folder) in launch) == ("FUSEDLIB_FUSIONS=decode_layer", True)
-    _, command, *words = shlex.split(found["proof"])
+    _, command, *words = shlex.split(found["proof"].splitlines()[-1])
     assert typer.main.get_command(app).commands[command].make_context(command, words).params
 
 

@@ -115,7 +115,9 @@ def _case(
 def cases_for(model: Model) -> dict[str, dict[str, Any]]:
     routing = model.routing
     if not model.swiglu:
-        raise model.lacks("SwiGLU experts", "its activation is not SiLU")
+        raise model.lacks(
+            "SwiGLU experts", "its activation is not known to be plain silu(gate) * up"
+        )
     sizes = (model.hidden, model.mlp_widths["expert"], routing["experts"], routing["top_k"])
     cases = (_case("", sizes, scaling) for scaling in (None, *SCALINGS))
     return {case.label: dict(case.params) for case in cases}
