@@ -3,12 +3,14 @@
 The CPU has no CUDA graphs, and plain PyTorch stands in for SGLang's FP8 kernels.
 """
 
+import gc
 import inspect
 import logging
 from functools import partial
 
 import pytest
 import torch
+import triton.language as tl
 from common import distance
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap, parallel_state
@@ -30,6 +32,7 @@ from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 from tiny import FAMILIES, FP8, QUANTIZATION, VOCAB, write_config
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fusedlib.errors import Unavailable
 from fusedlib.ops import calls
@@ -142,10 +145,19 @@ def test_two_ranks_give_sglangs_logits(start, monkeypatch, family):
         fields = DEEPSEEK if family == "deepseek_v2" else None
         assert_decodes_like_sglang(start(family, fields, rank=rank, tp_size=2))
 
+    gc.collect()  # a child that freed an earlier test's process group would wait for its threads
     torch.multiprocessing.start_processes(serve, nprocs=2, start_method="fork")
 
 
 def test_the_triton_kernels_read_sglangs_cache(start, monkeypatch):
+    splat = InterpreterBuilder.create_splat
+
+    def keep_bool(builder, kind, scalar):
+        """Triton 3.9's interpreter turns a scalar comparison into a mask of integers."""
+        boolean = scalar.data.dtype == bool
+        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if boolean else scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_bool)
     monkeypatch.setattr("fusedlib.plugins.sglang.decode.ROWS", 2)
     monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "3")
     assert_decodes_like_sglang(start("qwen3", {"num_hidden_layers": 1}, backend="triton"))
