@@ -72,7 +72,8 @@ class LayerStudy(ModelMeasurement):
         build = partial(self._cut, options.accuracy_model, FLOAT32_LAYERS, slots=1, context=2048)
         engine = build()
         prompts, tokens = (4, 9) if engine.device.type == "cpu" else (32, 64)
-        ops = self._on(engine, "triton")
+        # The interpreter takes minutes for a real model's token, so a CPU must ask for it by name.
+        ops = self._on(engine, "auto")
         arms = off_and_on(engine, ops)
         yield measure_against_float32(
             build(quant=None, dtype=torch.float32), arms["on"], arms["off"],

@@ -117,7 +117,7 @@ def _rounded_otherwise(op: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def control(*args: Any, **options: Any) -> Any:
-        first = next(i for i, arg in enumerate(args) if arg.dtype in FLOATS)
+        first = next(i for i, arg in enumerate(args) if getattr(arg, "dtype", None) in FLOATS)
         x = args[first].float()
         # Like rounding itself, the noise is a fixed function of the value that looks random.
         nudged = (x * (1 + _ROUNDING * torch.sin(1e4 * x))).to(args[first].dtype)

@@ -64,7 +64,7 @@ class ModelOptions:
     dtype: torch.dtype = torch.bfloat16
     quant: str = "auto"
     backend: str | None = None
-    """By default Triton, except for GSM8K and serving on the CPU: the interpreter is too slow."""
+    """By default Triton, except on the CPU for GSM8K, serving and all of "decode_layer"."""
     logit_prompts: int | None = None
     logit_tokens: int | None = None
     """Tokens compared in each prompt. By default all of 64 on a GPU, and 9 of 4 on the CPU."""
