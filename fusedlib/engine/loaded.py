@@ -53,7 +53,9 @@ class LoadedModel:
         check_positive(slots=slots, context=context, chunk=chunk)
         check_positive(layers=layers, tensor_parallel=tensor_parallel)
         if quant not in ("auto", None, *SCALINGS):
-            raise InputError(f"quant must be auto, {', '.join(SCALINGS)} or None, not {quant!r}")
+            raise InputError(
+                f"quant must be auto, {', '.join(map(str, SCALINGS))} or None, not {quant!r}"
+            )
         self.device = _check_device(device, dtype, chunk)
         self.slots, self.context, self.chunk = slots, context, chunk
         self.name, self.pretrained, config = _identify(model)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.ops.decode_attention.reference import last_slots
-from fusedlib.peers import vllm
+from fusedlib.peers import Adapter, vllm
 from fusedlib.peers.calls import HALVES, Prepared, RopeCache
 from fusedlib.peers.loading import need, no_adapter
 
@@ -37,7 +37,7 @@ def _with_vllm(
     (tokens, heads, head_dim), (_, block_size, kv_heads, _) = q.shape, keys.shape
     need(block_size % 16 == head_dim % 8 == 0, "vLLM needs blocks of 16 and heads of 8 channels")
     need(lengths.all(), "vLLM is not timed with padding rows")
-    norm = {"eps": 1e-6} if "q_weight" in inputs else {}
+    norm: dict[str, Any] = {"eps": 1e-6} if "q_weight" in inputs else {}
     slots = last_slots(block_table, lengths, block_size)
     write = rope_cache(RopeCache(slots=slots, **norm | inputs))
 
@@ -58,7 +58,7 @@ def _with_vllm(
     return lambda: (attend(write()[0]), keys, values)
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Adapter] = {
     "vllm/fused": partial(_with_vllm, vllm.fused_rope_cache),
     "vllm/unfused": partial(_with_vllm, vllm.unfused_rope_cache),
     "flashinfer": no_adapter("FlashInfer's paged decode"),

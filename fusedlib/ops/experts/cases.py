@@ -86,7 +86,8 @@ def least_bytes(x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, **inputs:
 
 def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     """`linear`'s allowance through both GEMMs. Different experts' errors add up in squares."""
-    x, gate_up, down, weights, ids = map(inputs.get, ("x", "gate_up", "down", "weights", "ids"))
+    x, gate_up, down = inputs["x"], inputs["gate_up"], inputs["down"]
+    weights, ids = inputs["weights"], inputs["ids"]
     quantized = isinstance(result, W8A8)
     squares = torch.zeros_like(x, dtype=torch.float64)
     for index in ids[(ids >= 0) & (ids < len(down.values))].unique().tolist():

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusedlib.ops.linear.peers import W8A8, prepared, swiglu, vllm_norm
-from fusedlib.peers import inductor, vllm
+from fusedlib.peers import Adapter, inductor, vllm
 from fusedlib.peers.calls import Prepared
 from fusedlib.peers.loading import need, no_adapter
 from fusedlib.reference.weights import BLOCK, Norm, Weight
@@ -99,7 +99,7 @@ def _plain_norm(
     return norm
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Adapter] = {
     "vllm/tuned": partial(_with_vllm, tuned=True),
     "vllm/untuned": partial(_with_vllm, tuned=False),
     "inductor": _with_inductor,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedlib.peers import calls, inductor, pytorch, vllm
+from fusedlib.peers import Adapter, calls, inductor, pytorch, vllm
 from fusedlib.peers.calls import Matmul, Prepared, returning
 from fusedlib.peers.loading import need
 from fusedlib.reference.formats import Format, Quantized
@@ -108,7 +108,7 @@ def _chain(
     return launch
 
 
-ADAPTERS = {
+ADAPTERS: dict[str, Adapter] = {
     "vllm": _with_vllm,
     "vllm/inductor": partial(_with_inductor, vllm.cutlass),
     "inductor": partial(_with_inductor, pytorch.scaled_mm),
