@@ -12,7 +12,7 @@ from fusedlib.report.study import nothing
 
 
 class OverviewView:
-    """About the leading device. The conclusion and `other_devices` also cover the rest."""
+    """About the leading device. The served results and `other_devices` also cover the rest."""
 
     def __init__(self, found: Summary) -> None:
         self.summary = found.leading_models()
@@ -35,8 +35,8 @@ class OverviewView:
     def kernels(self) -> Document:
         if not self._benches:
             return nothing("kernel timing")
-        answers = [Paragraph(summary.kernel_answer(d)) for d in self._devices if d.kernels]
-        return Document([*answers, *summary.headline(self._timed)])
+        answer = Paragraph(summary.kernel_answer(self._timed), "plain")
+        return Document([answer, *summary.headline(self._timed)])
 
     def kernel_figure(self) -> go.Figure | None:
         raced = [k for k in self._benches if any(point.fastest_peer for point in k.points)]
@@ -55,7 +55,7 @@ class OverviewView:
         for device in self._devices:
             section: list[Block] = []
             if device.kernels and device is not self._timed:
-                section += summary.headline(device)
+                section += [Paragraph(summary.kernel_answer(device)), *summary.headline(device)]
                 section.append(Folded("Losses, and what was not timed", _losses(device)))
             if device is not self.summary:
                 section += summary.own_models(device)

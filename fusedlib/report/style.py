@@ -37,9 +37,10 @@ _LOOKS = {
     "pytorch": Look("#8C6D31", "x"),
 }
 _READING_ORDER = (
-    *("overview", "rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"),
+    *("overview", "decode_layer"),
+    *("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"),
     *("all", "serving", "rope_cache", "silu_mul_quant", "fp8_linear"),
-    *("linear", "decode_attention", "experts", "decode_layer", *_LOOKS),
+    *("linear", "decode_attention", "experts", *_LOOKS),
 )
 
 

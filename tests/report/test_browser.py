@@ -15,7 +15,7 @@ from fusedlib.report.page import page
 from tests.synthetic_runs import full_run, served_run
 
 STUDIES = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]
-LATER = ["rope_cache", "silu_mul_quant", "fp8_linear"]
+LATER = ["rope_cache", "silu_mul_quant", "fp8_linear", "linear", "decode_attention", "experts"]
 FIGURES = dict.fromkeys(STUDIES, 3) | dict.fromkeys(LATER, 2)
 FIGURES |= {"overview": 2, "serving": 1, "decode_layer": 3}
 LABEL = "<img src=x onerror=console.error(1)>"
@@ -23,7 +23,7 @@ FACTS = """() => ({
     overflow: document.documentElement.scrollWidth - innerWidth,
     figures: [...document.querySelectorAll('figure')].map(f => f.querySelectorAll('.point').length),
     colours: [...document.querySelectorAll('.js-plotly-plot')].flatMap(
-        plot => plot.data.map(t => [t.name, t.line?.color, t.marker?.symbol])),
+        plot => plot.data.map(t => [t.name, t.line?.color ?? t.marker?.color, t.marker?.symbol])),
     axisTitles: [...document.querySelectorAll('.infolayer')].map(g => g.textContent).join(),
     formulas: [...document.querySelectorAll('math')].map(m => m.getBoundingClientRect().width),
     openCode: document.querySelectorAll('.input details[open]').length,
@@ -104,4 +104,6 @@ def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
 
     libraries = ["fusedlib", "vllm", "flashinfer", "inductor"]
     looks = {tuple(t) for facts in seen.values() for t in facts["colours"] if t[0] in libraries}
-    assert [len(set(column)) for column in zip(*looks, strict=True)] == [len(looks)] * 3 == [4] * 3
+    assert len({look[:2] for look in looks}) == 4  # a bar has the colour, but no marker
+    lines = [look for look in looks if look[2]]
+    assert [len(set(column)) for column in zip(*lines, strict=True)] == [len(lines)] * 3 == [4] * 3
