@@ -189,6 +189,7 @@ def streaming(weight: Matrix, tokens: int, gated: bool, pipelined: bool) -> Stre
     gpu, size = target(weight.device), weight.dtype.itemsize
     outputs, tall = weight.rows // (1 + gated), pipelined and tokens >= 32
     tall &= gpu.shared_bytes > 2**17 and outputs > gpu.processors * (96 if gated else 8)
+    tall &= tokens == 32 if gated else tokens > 32 or outputs <= gpu.processors * 48
     rows, tile_bytes = 128 if tall else 64, 256 if pipelined and not (tall and gated) else 128
     splits = max(min(gpu.processors // triton.cdiv(outputs, rows), 4), 1) if tall else 1
     even = triton.cdiv(outputs * splits, gpu.processors * (3 if tall and gated else 1))

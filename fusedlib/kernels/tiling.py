@@ -72,13 +72,18 @@ def _sliced(weight: Matrix, tokens: int, height: int, copies: int, small: bool) 
     """Slices fill the matrix unit's columns. A warp then has few rows, and there are many warps."""
     processors, size, slices = target(weight.device).processors, weight.dtype.itemsize, 8 // tokens
     groups = copies * cdiv(weight.rows * slices, height)
-    runs = 2 if height == 32 and groups > 32 * processors else 1
+    several = height == 32 and groups > 32 * processors
+    runs = 2 if several and size == 1 else 1
     tiles = cdiv(weight.depth * size, 64 * runs * slices)
     warps = 13 if not small else 18 if tokens == 1 else 9
     across = _across(groups, processors * warps, tiles)
     if height == 16:  # with so few sums to add up, short programs are cheap
         across = min(max(across, bucket(cdiv(tiles, 10))), 8)
-    loads = 4 if small and tokens == 1 else 8 if small else 6 if height == 16 else 8 * size
+    if small:
+        loads = 2 if tokens == 1 else 8
+    else:
+        loads = 8 if size == 1 else 24 if several else 16 if height == 32 else 8
+        loads = 6 if size == 1 and height == 16 else loads
     held = max(loads // (height // 8 * runs), 1)
     return Tiling(tokens, height, slices, across, 2 if across <= 2 else 1, runs, held)
 
@@ -97,13 +102,17 @@ def _whole(
     if long and height == 16 and 20 * processors < groups <= 36 * processors:
         height, groups = 32, cdiv(groups, 2)
     several = groups > 20 * processors
-    across = _across(groups, processors * (60 if several and long else 9), tiles)
+    across = _across(groups, processors * (100 if several and long else 9), tiles)
     t = Tiling(tokens, height, 1, across, 2 if across == 1 else 1, runs=2, held=32 // height)
     if several or not long:
         return t
     warps = cdiv(cdiv(groups, t.down), processors) * t.down * across
     registers = min(512 // cdiv(warps, 4), 255) // 8 * 8  # of a quarter SM's 512 a lane
     per_tile = height + tokens * 2 // size * (1 + normed) + 4 * (weight.scaling == "block")
-    fixed = height * tokens // 16 + (16 if across == 1 else 28)  # sums, pointers and the epilogue
+    fixed = height * tokens // 16 + (16 if across == 1 or registers > 128 else 28)
     room = (registers - fixed) // per_tile
-    return t._replace(held=min(room, 5), registers=registers) if room else t._replace(held=1)
+    return (
+        t._replace(held=min(room, 4 if size == 1 else 3), registers=registers)
+        if room
+        else t._replace(held=1)
+    )

@@ -36,13 +36,15 @@ def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
     each SM hide each other's waits. A deeper pipeline would shrink the neighbouring kernels' L1.
     """
     gpu = target(device)
-    if pairs <= 8:
-        s = Split(min(2 * gpu.processors // pairs, 64), 128, 2, 8, "after the wait", 2, 16, 112)
+    if pairs <= 4:  # three stages take so much shared memory that each program has its own SM
+        s = Split(64, 128, 3, 8, "after the wait", 2, 16, 112)
+    elif pairs <= 8:
+        s = Split(32, 128, 3, 8, "itself", 1, 16, 64)
+    elif pairs <= 16:
+        s = Split(24, 64, 1, 4, "after the wait", 2, 32, 32)
     else:
-        warps = 4 if 32 < pairs <= 64 else 2
-        parts = min(max(12 // warps * gpu.processors // pairs, 1), 32)
-        finish_warps = 1 if parts <= 16 else 2
-        s = Split(parts, 16 * warps, 2, warps, "after the wait", finish_warps, bucket(parts), 32)
+        parts = min(max(6 * gpu.processors // pairs, 1), 32)
+        s = Split(parts, 32, 2, 2, "after the wait", 1 if parts <= 16 else 2, bucket(parts), 32)
     smaller = max(row_bytes // 256, 1) * (1 if gpu.shared_bytes > 2**17 else 2)
     return s._replace(tile_keys=max(s.tile_keys // smaller, 16), stages=s.stages if gpu.ptx else 1)
 

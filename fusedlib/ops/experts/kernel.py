@@ -182,7 +182,7 @@ def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
         return t._replace(held=3) if jobs <= 64 and not t.registers and size == 8 else t
     row_bytes = weight.depth * weight.dtype.itemsize
     slices = min((8, 4, 2, 1), key=lambda count: -row_bytes % (64 * count))
-    return Tiling(1, 32, slices, slots, 1, 1, 3, "after the wait")
+    return Tiling(1, 32, slices, slots, 1, 1, 2 if row_bytes <= 1024 else 3, "after the wait")
 
 
 def job_size(tokens: int, experts: int, top_k: int) -> int:
