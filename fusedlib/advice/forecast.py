@@ -1,12 +1,14 @@
 """Time per output token of a model that was never run, fitted to those that were.
 
-A step takes its bytes over the bandwidth, plus costs that cannot be negative: a share of each kind
-of bytes, a time for each block by its kind, and a constant. It never beats the host's loop.
+A step takes its bytes over the bandwidth, plus costs that cannot be negative: a share of the
+cache's and the experts' bytes, and a time for each block by its kind and the batch. Dense weights
+cost no share, since a large GEMM reads as fast as a copy. A step never beats the host's loop.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
+from math import log2
 from typing import NamedTuple
 
 import numpy as np
@@ -54,20 +56,20 @@ def work(
     shape: Shape, batch: int, context: int, bandwidth: float, experts: float | None = None
 ) -> Work:
     us = {k: v / bandwidth for k, v in step_bytes(shape.model, batch, context, experts).items()}
-    taken, left = Counter(step=1), Counter[str]()
+    taken, left = Counter[str](), Counter[str]()
     total = len(shape.model.layers)
     routed = sum(group.layers for group in shape.blocks if group.kind == MOE)
     for kind, layers, reason in shape.blocks:
         terms: dict[str, float] = {"block": layers, "block, for each sequence": layers * batch}
-        terms["block, above batch 1"] = layers * (batch > 1)
+        terms["block, for each doubling of the batch"] = layers * log2(batch)
         terms["FP8 block"] = layers * bool(shape.scaling)
-        terms["dense bytes"] = us["gemm"] * layers / total / 2
-        terms["dense bytes with block scales"] = terms["dense bytes"] * (shape.scaling == "block")
+        if shape.scaling in ("tensor", "channel"):  # vLLM has other GEMMs for these
+            terms["FP8 block without block scales, for each sequence"] = layers * batch
         if kind == ATTENTION:
             terms["cache bytes"] = us["attention"] * layers / total
         if kind == MOE:
             terms["MoE block"] = layers
-            terms["MoE block, above batch 1"] = layers * (batch > 1)
+            terms["MoE block, for each doubling of the batch"] = layers * log2(batch)
             terms["expert bytes"] = us["experts"] * layers / routed
         (left if reason else taken).update(terms)
     return Work(sum(us.values()), +taken, +left)

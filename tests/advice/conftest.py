@@ -55,8 +55,18 @@ def true_times():
         model = Model(name)
         us = {kind: size / BANDWIDTH for kind, size in step_bytes(model, batch, context).items()}
         floor, layers, moe = sum(us.values()), len(model.layers), bool(model.experts)
-        stock = 1.05 * floor + layers * (35 + 10 * ("FP8" in name) + 12 * moe + batch**0.5) + 90
-        ours = 1.04 * floor + layers * (13 + 4 * moe + 12 * moe * (batch > 1) + batch**0.7) + 90
+        stock = (
+            floor
+            + 0.05 * us["experts"]
+            + layers * (35 + 10 * ("FP8" in name) + 12 * moe + batch**0.5)
+            + 90
+        )
+        ours = (
+            floor
+            + 0.3 * us["attention"]
+            + layers * (13 + 4 * moe + 12 * moe * (batch > 1) + batch**0.7)
+            + 90
+        )
         return stock, ours
 
     return times

@@ -59,7 +59,8 @@ def test_a_model_that_is_left_out_has_no_part_in_its_own_forecast(served):
     assert [row["forecast"] for row in rows(runs)] == [row["forecast"] for row in before]
     assert all(abs(row["error"]) < 0.05 for row in before)
     assert all(row["error"] < -0.15 for row in rows(runs))
-    assert "-2" in fl.advise("Qwen3-8B", runs=runs).validation().markdown()
+    table = fl.advise("Qwen3-8B", runs=runs).validation().markdown()
+    assert all(f"{row['error']:+.1%} |" in table for row in rows(runs))
 
 
 def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served, changed):
