@@ -44,7 +44,9 @@ from fusedlib.evidence.statistics import paired_ratio
 from fusedlib.evidence.summary import Summary
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
+from fusedlib.report.headline import by_model
 from fusedlib.report.summary import summary_document
+from fusedlib.report.wording import factor
 from tests.doc_blocks import PAGES, ROOT, Block, blocks, commands, spans, tokens
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -326,10 +328,21 @@ def test_a_reference_table_is_complete(page, names):
     assert set(re.findall(r"\w+", " ".join(cells))) == set(names)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/measuring.md"])
-def test_each_fusions_figures_are_those_of_the_summary(page):
+def test_the_readmes_timings_are_those_of_the_served_runs():
+    rows = []
+    for points in by_model(Summary(load_runs()).served_of()):
+        at = {p.step.batch: p for p in points if p.step.context == 1024}
+        times = [f"{median(at[1].step.us[arm]) / 1000:.2f}" for arm in ("off", "on")]
+        gains = [factor(at[batch].speedup) for batch in (1, 8, 32)]
+        rows.append(f"| {' | '.join([at[1].served.subject.model, *times, *gains])} |")
+    assert len(rows) >= 4
+    assert "\n".join(rows) in (ROOT / "README.md").read_text()
+
+
+def test_each_fusions_figures_are_those_of_the_summary():
     summary = summary_document(Summary(load_runs())).markdown().splitlines()
-    rows = re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / page).read_text(), re.MULTILINE)
+    page = ROOT / "docs/measuring.md"
+    rows = re.findall(r"^\| `(\w+)` \|(.*)", page.read_text(), re.MULTILINE)
     figures = [(name, f) for name, row in rows for f in re.findall(r"[+±]?[\d.]+[x%]", row)]
     assert len(figures) >= 15
     for name, figure in figures:
