@@ -346,7 +346,7 @@ def test_each_fusions_figures_are_those_of_the_summary():
     figures = [(name, f) for name, row in rows for f in re.findall(r"[+±]?[\d.]+[x%]", row)]
     assert len(figures) >= 15
     for name, figure in figures:
-        assert any(line.startswith(f"| {name} |") and figure in line for line in summary), figure
+        assert any(line.startswith(f"| {name} ") and figure in line for line in summary), figure
 
 
 def test_the_compile_passs_figures_are_those_of_its_run():
