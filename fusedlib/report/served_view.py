@@ -20,7 +20,7 @@ _WHAT = "run inside an installed engine"
 
 class ServedView:
     def __init__(self, summary: Summary) -> None:
-        self._points = [point for point in summary.served if point.run.fusion == DECODE_LAYER]
+        self._points = summary.served_of(DECODE_LAYER)
         self._singles = [point for point in summary.served if point.run.fusion != DECODE_LAYER]
 
     def answer(self) -> Document:
@@ -38,9 +38,8 @@ class ServedView:
         series: dict[str, list[ServedPoint]] = {}
         for point in self._points:
             if point.plain:
-                series.setdefault(f"{_name(point)}, context {point.step.context:,}", []).append(
-                    point
-                )
+                name = f"{_name(point)}, context {point.step.context:,}"
+                series.setdefault(name, []).append(point)
         longest_first = sorted(series.items(), key=lambda item: -len(item[1]))
         traces = [(name, t) for name, found in longest_first if found[1:] for t in _lines(found)]
         if not traces:

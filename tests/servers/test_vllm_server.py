@@ -1,6 +1,7 @@
 """Real vLLM servers on loopback, compiled by vLLM's Inductor pipeline. They test wiring only."""
 
 import json
+import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from tiny import VOCAB, write_config, write_qwen3, write_tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from fusedlib.errors import FusedlibError
 from fusedlib.evidence.run import load_run
@@ -112,6 +114,34 @@ def test_two_ranks_decode_a_dense_and_a_moe_layer_as_vllms_prefill_does(command,
     served = [b["decode_layer"] - a["decode_layer"] for a, b in zip(warm, workers, strict=True)]
     assert served == [per_step * (TOKENS - 1)] * 2
     assert log.read_text().count("the chain matches vLLM's own forward") == 2
+
+
+def test_measure_records_each_part_of_a_checkpoint_in_the_transformers_back_end(tmp_path):
+    model, out = write_tokenizer(write_config(tmp_path / "tiny", "llama")), tmp_path / "run.json"
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
+    settings = {"enforce_eager": True, "kernel_config": {"enable_jit_warmup": False}}
+    settings |= {"block_size": 32, "max_num_batched_tokens": 256}
+    settings |= {"compilation_config": {"custom_ops": ["none"]}}
+    words = (
+        f"measure decode_layer --engine vllm --model {model} --out {out} --batches 2x30-60 "
+        "--skewed 1 --context 40 --rounds 1 --logit-prompts 2 --logit-tokens 3 --engine-args"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "fusedlib", *words.split(), json.dumps(settings)],
+        capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 1, done.stderr
+    run = load_run(out)
+    assert run.skipped == {"step 1x40 skewed": "the model has no router to skew"}
+    (served,), (logits,) = run.served, run.logits
+    (step,) = served.steps
+    assert (step.batch, step.context, step.lengths) == (2, 45, (30, 60))
+    assert step.us.keys() == served.ttft_ms.keys() == {"off", "on", "off_again"}
+    layer = 128 * (256 + 128 + 512 + 256) + (256 + 128 + 512 + 128) + 2 * 128  # and biases, norms
+    assert step.bytes == 2 * (2 * layer + VOCAB * 128 + 90 * 2 * 2 * 64)
+    assert (logits.tokens, logits.context) == (6, 254)
+    assert 0 < max(logits.on.mean_kl + logits.control.mean_kl) < 1e-4
+    assert Summary([run]).to_json()["served"] is None  # a CPU's times are no speed
 
 
 def test_a_whole_study_counts_the_kernels_and_claims_no_speed(command, tmp_path):
