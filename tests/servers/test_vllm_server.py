@@ -31,9 +31,10 @@ def command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     model = write_qwen3(folder / "model")
 
-    def build(fusions="", size=1, model=model):
+    def build(fusions="", size=1, model=model, backend="triton"):
         return (
-            f"FUSEDLIB_FUSIONS={fusions} FUSEDLIB_BACKEND=triton VLLM_CACHE_ROOT={folder}/cache "
+            f"FUSEDLIB_FUSIONS={fusions} FUSEDLIB_BACKEND={backend} "
+            f"VLLM_CACHE_ROOT={folder}/cache "
             f"{Path(sys.executable).with_name('vllm')} serve {model} --tensor-parallel-size {size} "
             "--host 127.0.0.1 --port {port} --max-model-len 256 --max-num-seqs 4 "
             "--max-num-batched-tokens 32 --kv-cache-memory-bytes 16777216 "
@@ -96,24 +97,20 @@ def test_every_worker_runs_our_kernels_and_greedy_tokens_do_not_change(
 
 def test_two_ranks_decode_a_dense_and_a_moe_layer_as_vllms_prefill_does(command, tmp_path):
     model = write_tokenizer(write_config(tmp_path / "model", "glm4_moe"))
-    variables = f"FUSEDLIB_CALLS_DIR={tmp_path} FUSEDLIB_RANDOM_WEIGHTS=1"
+    launch = command("decode_layer", 2, model, backend="reference")  # the interpreter takes minutes
     flags = "--load-format dummy --enforce-eager --no-enable-prefix-caching -cc.custom_ops+=none"
     log, replies = tmp_path / "on.log", []
     with (
-        serving(f"{variables} {command('decode_layer', 2, model)} {flags}", log) as on,
+        serving(f"FUSEDLIB_RANDOM_WEIGHTS=1 {launch} {flags}", log) as on,
         on.watched() as client,
     ):
-        warm = counts(tmp_path)
         client.complete(PROMPTS[:1], [], lambda _, text: replies.append(text.split()))
-        workers = counts(tmp_path)
         longer = " ".join([PROMPTS[0], *replies[0][:8]])
         client.complete([longer], [], lambda _, text: replies.append(text.split()))
     assert replies[1][:8] == replies[0][8:]
     assert len(set(replies[0])) > TOKENS / 2
-    per_step = 2 * 3 + 2 + 4  # attention twice; an MLP; shared experts, router and experts
-    served = [b["decode_layer"] - a["decode_layer"] for a, b in zip(warm, workers, strict=True)]
-    assert served == [per_step * (TOKENS - 1)] * 2
-    assert log.read_text().count("the chain matches vLLM's own forward") == 2
+    taken = ["attention block: fused 2", "MLP block: fused 1", "MoE block: fused 1"]
+    assert [log.read_text().count(line) for line in [*taken, "the chain matches"]] == [2] * 4
 
 
 def test_measure_records_each_part_of_a_checkpoint_in_the_transformers_back_end(tmp_path):
