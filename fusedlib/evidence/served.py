@@ -1,6 +1,8 @@
 """The newest timings from installed engines in a set of runs, and their verdicts."""
 
+from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from fusedlib.evidence.model_records import DECODE_LAYER, Step
@@ -63,6 +65,23 @@ def newest(runs: Iterable[Run], fusion: str = DECODE_LAYER) -> list[ServedPoint]
         for step in served.steps
     }
     return [points[key] for key in sorted(points)]
+
+
+def one_layer(kernels: list[Any], layers: int) -> list[tuple[str, float, float]]:
+    """The kernels from one attention launch to the next, in a layer of median duration."""
+    kernels = sorted(kernels, key=lambda kernel: kernel[1])
+    names = Counter(name for name, _, _ in kernels)
+    words = ("attention", "attn", "mla", "cached_kernel")  # the last is decode_attention's
+    marks = [n for n in names if names[n] > 2 * layers and any(w in n.lower() for w in words)]
+    starts = [index for index, (name, _, _) in enumerate(kernels) if [name] == marks[:1]]
+    spans = sorted(pairwise(starts), key=lambda span: kernels[span[1]][1] - kernels[span[0]][1])
+    if not spans:
+        return []
+    layer = kernels[slice(*spans[len(spans) // 2])]
+    zero = layer[0][1]
+    return [
+        (name[:160], round(start - zero, 2), round(end - zero, 2)) for name, start, end in layer
+    ]
 
 
 def _workload(step: ServedStep) -> tuple[Any, ...]:

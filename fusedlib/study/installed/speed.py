@@ -1,10 +1,8 @@
 """Timing an installed engine's arms in turn, on the same running requests."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 
 from fusedlib.errors import Unavailable
+from fusedlib.evidence.served import one_layer
 from fusedlib.evidence.served_records import ServedStep
 from fusedlib.plugins.vllm.decode import without_graphs
 from fusedlib.study.benchmarks.timing import in_turn
@@ -107,23 +106,6 @@ def trace(arms: Arms, arm: str, options: EngineOptions, path: Path) -> list[Any]
     kernels = [(event.name, event.time_range.start, event.time_range.end) for event in events]
     profiler.export_chrome_trace(str(path))
     return one_layer(kernels, arms.runner.model_config.hf_config.num_hidden_layers)
-
-
-def one_layer(kernels: list[Any], layers: int) -> list[tuple[str, float, float]]:
-    """The kernels from one attention launch to the next, in a layer of median duration."""
-    kernels = sorted(kernels, key=lambda kernel: kernel[1])
-    names = Counter(name for name, _, _ in kernels)
-    words = ("attention", "attn", "mla")
-    marks = [n for n in names if names[n] > 2 * layers and any(w in n.lower() for w in words)]
-    starts = [index for index, (name, _, _) in enumerate(kernels) if [name] == marks[:1]]
-    spans = sorted(pairwise(starts), key=lambda span: kernels[span[1]][1] - kernels[span[0]][1])
-    if not spans:
-        return []
-    layer = kernels[slice(*spans[len(spans) // 2])]
-    zero = layer[0][1]
-    return [
-        (name[:160], round(start - zero, 2), round(end - zero, 2)) for name, start, end in layer
-    ]
 
 
 def tuned_moe(arms: Arms) -> bool | None:
