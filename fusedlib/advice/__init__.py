@@ -35,6 +35,10 @@ class Advice(Document):
         blocks = list(pages.model_blocks(model, engine)) if model else []
         super().__init__([*blocks, *pages.trace_blocks(traces, model)])
 
+    def profile(self) -> Document:
+        """The traces alone."""
+        return Document(pages.trace_blocks(self.traces, self.model))
+
     def validation(self) -> Document:
         """The forecast's errors, with each recorded model left out in turn."""
         return Document(pages.left_out_blocks(self.records))

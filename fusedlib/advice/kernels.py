@@ -40,7 +40,10 @@ _WRITTEN = (
     ("experts", "^_(p_)?matmul(_[nt]{3}|$)|^(gate_up|up|down)_"),
     ("gemm", "gemm|gemv|nvjet|cublas|xmma|matmul|marlin|machete|linear|^cijk_|splitk"),
     ("gemm", "^triton_tem|_mm(_|$)|wvsplit|sum_parts|dot_kernel"),
-    ("attention", "mla|merge|combine|^finish_kernel|_fwd_(grouped_)?kernel|reduce_segments|paged"),
+    (
+        "attention",
+        "mla|merge|combine|^(cached|finish)_kernel|_fwd_(grouped_)?kernel|reduce_segments|paged",
+    ),
     ("elementwise", "elementwise|copy|fill|gather|scatter|index|indices|embed|slot|seq_lens|cub::"),
     ("elementwise", "prepare|update|metadata|split|concat|zero|position|^_?(add|mul)_"),
 )

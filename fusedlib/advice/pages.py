@@ -101,15 +101,17 @@ def left_out_blocks(records: Records) -> list[Block]:
         [r.model, str(r.batch), f"{r.context:,}", _times(r.measured), _times(r.forecast), _error(r)]
         for r in records.left_out
     ]
-    close = sum(r.error is not None and abs(r.error) <= 0.1 for r in records.left_out)
+    errors = [abs(r.error) for r in records.left_out if r.error is not None]
+    close = sum(error <= 0.1 for error in errors)
+    answer = f"{close} of {len(errors)} forecasts are within 10% of the recorded speed-up."
+    if untested := len(rows) - len(errors):
+        answer += f" {untested} more points have none: with their model left out, no MoE remains."
     fit = records.fit
     costs = [
         [term, *(_cost(term, arm.get(term)) for arm in (fit.stock, fit.ours))] for term in fit.stock
     ]
     return [
-        Paragraph(
-            Mark(f"{close} of {len(rows)} forecasts are within 10% of the recorded speed-up.")
-        ),
+        Paragraph(Mark(answer)),
         Table(["model left out", "batch", "context", "recorded", "forecast", "error"], rows, 1),
         Caption(_basis(records)),
         Table(["fitted cost above the floor", "stock", "fusedlib"], costs),

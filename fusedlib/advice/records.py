@@ -91,8 +91,10 @@ class Records:
         # No run shows that the host can drive steps faster than the fastest one recorded.
         fastest = min(min(sample.stock, sample.ours) for sample in self.samples)
         low, basis = max(stock, fastest) / max(ours, fastest), "forecast"
+        if shape.model.experts and any(row.forecast is None for row in self.left_out):
+            basis += " from a single MoE, and so untested"
         if shape.model.ranks > 1:
-            low, basis = 1, "forecast, without the all-reduces"
+            low, basis = 1, f"{basis}, without the all-reduces"
         limits = min(low, stock / ours) / (1 + error), stock / ours * (1 + error)
         return Estimate(batch, context, step_work.floor, basis, stock, ours, stock / ours, limits)
 

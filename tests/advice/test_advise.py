@@ -88,6 +88,12 @@ def test_without_runs_to_go_by_there_is_a_floor_and_no_forecast(
         assert cause in step.basis
 
 
+def test_a_forecast_from_one_moe_says_that_it_is_untested(served):
+    advice = fl.advise("Qwen3-235B", runs=served([*DENSE[:3], "Qwen3-30B-A3B"]))
+    assert "untested" in advice.steps[0].basis
+    assert "4 more points have none" in advice.validation().text()
+
+
 def test_the_floor_of_an_unrecorded_gpu_follows_its_bandwidth():
     (step,) = fl.advise("Qwen3-8B", device="rtx4090", batches=[1]).steps
     assert step.floor_us == pytest.approx(15.29e9 / 1.008e6, rel=0.002)

@@ -1,12 +1,15 @@
 import gzip
 import json
+import re
 
+import numpy as np
 import pytest
 
 import fusedlib as fl
 from fusedlib.advice import trace as reader
 from fusedlib.advice.kernels import classify
 from fusedlib.errors import InputError
+from fusedlib.paths import DATA, PACKAGE
 
 CLASSES = {"norm": 8, "gemm": 40, "attention": 40, "experts": 72, "communication": 24}
 CLASSES |= {"head": 30, "sampling": 5, "idle": 81, "other": 0}
@@ -32,6 +35,23 @@ def test_savings_are_ranked_and_stop_at_each_byte_floor(trace, tmp_path):
     assert (rows["norm"], rows["idle"], rows["communication"]) == (8, 16, None)
     assert list(rows)[:3] == ["attention", "head", "idle"]
     assert "Faster than their floors" in fl.advise("Qwen3-8B", trace=trace()).text()
+
+
+@pytest.mark.parametrize("arm", ["off", "on"])
+def test_a_recorded_step_is_the_time_between_samplings_and_is_classified(arm):
+    path = DATA / "traces" / f"Qwen3-30B-A3B-FP8.decode_layer.{arm}.json.gz"
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    samples = sorted(event["ts"] for event in events if event["name"] == "_gumbel_sample_kernel")
+    found = fl.advise(trace=path).to_json()["trace"]
+    assert found["step_us"] == pytest.approx(np.median(np.diff(samples)), rel=0.03)
+    assert found["classes"]["other"] < 0.01 * found["step_us"]
+
+
+def test_each_of_our_own_kernels_has_a_class():
+    sources = "".join(file.read_text() for file in PACKAGE.glob("[ok]*/**/*.py"))
+    names = set(re.findall(r"^def ([a-z]\w*_kernel)\(", sources, re.MULTILINE))
+    assert "gemv_kernel" in names
+    assert [name for name in names if classify(name) == "other"] == []
 
 
 def test_two_traces_stand_side_by_side(trace):
