@@ -54,7 +54,9 @@ class ServedView:
         starts = {id(p.served): p for p in reversed(self._points) if p.served.timeline}.values()
         traces = [
             (f"{_name(point)}, batch {point.served.steps[0].batch}", _bars(point, arm))
-            for point in sorted(starts, key=lambda point: -point.speedup.value)
+            for point in sorted(
+                starts, key=lambda point: -len(point.served.timeline.get("off", []))
+            )
             for arm in ("off", "on")
             if point.served.timeline.get(arm)
         ]
