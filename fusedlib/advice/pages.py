@@ -152,13 +152,14 @@ def trace_blocks(traces: Sequence[TraceFindings], model: ModelFindings | None) -
 def _trace(found: TraceFindings, model: ModelFindings | None) -> Iterator[Block]:
     step, floored = found.step, any(row.floor_us for row in found.savings)
     glue = sum(row.at_most_us or 0 for row in found.savings if not row.floor_us)
+    waits = step.classes["idle"] - step.launch_gaps_us
     excess = sum(row.at_most_us or 0 for row in found.savings) - glue
     yield Paragraph(
         Mark(
             f"A decode step takes {_us(step.step_us)} µs in {len(step.kernels):,} launches. Fusing "
             f"could save up to {_us(glue)} µs of small kernels and the gaps between launches."
-            + f" The large kernels are {_us(excess)} µs above their byte floors."
-            * floored
+            + f" The large kernels are {_us(excess)} µs above their byte floors." * floored
+            + f" The GPU waits {_us(waits)} µs for the host." * (waits > 0.05 * step.step_us)
         )
     )
     rows = [

@@ -34,6 +34,7 @@ def test_savings_are_ranked_and_stop_at_each_byte_floor(trace, tmp_path):
     assert rows["gemm"] == pytest.approx(40 - 4 * 2 * (4 * 1024 + 3 * 4096) * 1024 / 4e6)
     assert (rows["norm"], rows["idle"], rows["communication"]) == (8, 16, None)
     assert list(rows)[:3] == ["attention", "head", "idle"]
+    assert "waits 65 µs for the host" in advice.markdown()
     assert "Faster than their floors" in fl.advise("Qwen3-8B", trace=trace()).text()
 
 
