@@ -79,14 +79,18 @@ class Audit:
             "notes": self.notes,
         }
 
-    def _gravest(self, part: Part) -> Verdict | None:
+    def leading(self, part: Part) -> Comparison | None:
+        """The comparison with the gravest verdict."""
         found = [comparison for comparison in self.comparisons if comparison.part == part]
-        if len(found) < 2:
-            return found[0].verdict if found else None
-        verdict = gravest(comparison.verdict for comparison in found)
-        worst = next(comparison for comparison in found if comparison.verdict is verdict)
-        reason = f"This is the gravest of {len(found)} comparisons: {worst.title or 'untitled'}."
-        return replace(verdict, reasons=[*verdict.reasons, reason])
+        verdict = gravest(comparison.verdict for comparison in found) if found else None
+        return next((comparison for comparison in found if comparison.verdict is verdict), None)
+
+    def _gravest(self, part: Part) -> Verdict | None:
+        worst, count = self.leading(part), sum(c.part == part for c in self.comparisons)
+        if worst is None or count == 1:
+            return worst.verdict if worst else None
+        reason = f"This is the gravest of {count} comparisons: {worst.title or 'untitled'}."
+        return replace(worst.verdict, reasons=[*worst.verdict.reasons, reason])
 
 
 def audit(

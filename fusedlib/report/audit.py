@@ -74,12 +74,13 @@ def pull_requests(fusions: Iterable[str]) -> Document:
             Link(found.source, found.url),
             found.claim,
             verdict_mark(found.audit.speed),
+            lead.why if (lead := found.audit.leading("speed")) else NONE,
             verdict_mark(found.audit.accuracy),
         ]
         for fusion in fusions
         if (found := published(fusion))
     ]
-    return Document([Table(["fusion", "pull request", "claim", "speed", "accuracy"], rows)])
+    return Document([Table(["fusion", "pull request", "claim", "speed", "why", "accuracy"], rows)])
 
 
 def _unpublished() -> Document:

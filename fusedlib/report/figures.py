@@ -62,7 +62,7 @@ def times(found: Sequence[Point]) -> go.Figure:
     # The floor of a few tokens lies decades below any launch, and would flatten the lines.
     timed = [time.value for point in found for time in point.us.values() if time.value > 0]
     limits = {"clipmin": min(timed, default=1) / 3}
-    figure.update_yaxes(type="log", title="µs per call", nticks=12, autorangeoptions=limits)
+    figure.update_yaxes(type="log", title="µs per call", nticks=4, autorangeoptions=limits)
     return figure.update_yaxes(minorloglabels="complete")
 
 

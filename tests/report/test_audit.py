@@ -63,7 +63,7 @@ def test_an_audit_shows_as_a_table_and_keeps_its_verdicts():
 
 def test_a_study_credits_its_pull_request_and_links_to_its_audit():
     page = show_published("mla_norm_quant").html()
-    assert "ROCm/ATOM" in page
+    assert 'href="https://github.com/ROCm/ATOM/pull/528"' in page
     assert 'href="audit.ipynb#mla_norm_quant"' in page
 
 

@@ -1,6 +1,7 @@
 """Figures, menus and tables in Chromium, at a desktop's and a phone's width."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
@@ -56,7 +57,10 @@ def test_every_choice_is_reached_by_keyboard_and_has_numbers_on_its_axis_and_who
     for figure in tab.locator("figure:has(select)").all():
         seen = set()
         for _ in range(choices := min(3, figure.locator("option").count())):
-            assert figure.locator(".ytick").count() >= 3
+            ticks = [tick.bounding_box() for tick in figure.locator(".ytick text").all()]
+            middles = sorted(box["y"] + box["height"] / 2 for box in ticks)
+            assert len(middles) >= 2
+            assert all(b - a > 9 for a, b in pairwise(middles))
             assert tab.evaluate(CUT_LABELS) == []
             seen.add(figure.locator(".cartesianlayer").text_content())
             figure.locator("select").press("ArrowDown")
