@@ -70,7 +70,7 @@ def on_cpu(x):
     blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
     if x.is_floating_point():
         return blank.fill_(1) if x.numel() == 1 else blank
-    return blank.copy_(torch.arange(len(x))) if x.dtype == torch.int64 else blank.zero_()
+    return blank.copy_(torch.arange(len(x))) if x.dim() == 1 else blank.zero_()
 
 
 def jobs_of(fusion, name, thorough):
