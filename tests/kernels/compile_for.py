@@ -69,7 +69,7 @@ def describe(kernel):
 def on_cpu(x):
     blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
     if x.is_floating_point():
-        return blank.fill_(1) if x.numel() == 1 else blank
+        return blank.fill_(1) if x.dim() <= 1 else blank  # a cache scale must be positive
     return blank.copy_(torch.arange(len(x))) if x.dim() == 1 else blank.zero_()
 
 
