@@ -36,7 +36,7 @@ def _listing(places: list[Place]) -> Iterator[Block]:
     for path in dict.fromkeys(path for path, _ in places):
         lines = read_text(path).splitlines()
         nodes = [_functions(path)[name] for file, name in places if file == path]
-        starts = [min(part.lineno for part in (node, *node.decorator_list)) for node in nodes]
+        starts = [min([node.lineno, *(d.lineno for d in node.decorator_list)]) for node in nodes]
         texts = ("\n".join(lines[a - 1 : n.end_lineno]) for a, n in zip(starts, nodes, strict=True))
         yield Code("\n\n\n".join(texts), "python")
         yield Caption(f"From fusedlib/{path.relative_to(PACKAGE).as_posix()}.")

@@ -186,8 +186,8 @@ class StudyView:
             return (*line, ".")
         for point, found in self.summary.served_verdicts:
             if found is verdict:
-                about = f", for {point.served.subject.model} in {point.served.engine} "
-                return (*line, about, f"({workload(point)}). {models.key_figure(verdict)}")
+                model = f", for {point.served.subject.model} in {point.served.engine} "
+                return (*line, model, f"({workload(point)}). {models.key_figure(verdict)}")
         study, part = next(
             (study, part)
             for device in (*self._devices, *self.summary.by_device)
