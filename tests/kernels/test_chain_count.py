@@ -5,7 +5,9 @@ import torch
 
 from fusedlib.kernels import capture, launch
 
-PLAN = launch.Plan(warps=4, ptx=True, release="at once", prefetch=False, early=False)
+PLAN = launch.Plan(
+    warps=4, ptx=True, release="at once", prefetch=False, registers=None, early=False
+)
 
 
 class Kernel:
