@@ -197,3 +197,24 @@ def test_what_the_chain_cannot_serve_is_refused_from_the_config(
     setattr(reduce(getattr, owners, config), name, value)
     with pytest.raises(Unavailable, match=f"cannot hook decode_layer: .*{reason}"):
         check_config(config)
+
+
+def test_a_block_cached_in_the_step_that_completes_it_is_read_whole(tmp_path):
+    """vLLM counts on a layer writing every new key before any request reads one."""
+    prompt = list(range(1, 33))
+
+    def next_key(arms, arm):
+        arms.use(arm)
+        arms.llm.reset_prefix_cache()
+        caches = [block.module.attn.kv_cache for block in arms.decode.chain.blocks[::2]]
+        for cache in caches:
+            cache.fill_(30)
+        scheduler = arms.llm.llm_engine.engine_core.engine_core.scheduler
+        scheduler.max_num_scheduled_tokens = 31  # so the first prompt's last token comes alone
+        arms.generate([prompt, [*prompt, 40]], 1)
+        firsts = caches[1][:, :, 0].flatten(1).float()
+        return firsts[(firsts != 30).any(1)].sum(0)
+
+    with started(tmp_path, "qwen3") as arms:
+        arms.decode.chain.backend = "triton"  # the reference writes before it reads
+        assert distance(next_key(arms, "on"), next_key(arms, "off")) < 0.03

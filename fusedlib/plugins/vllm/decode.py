@@ -17,6 +17,7 @@ from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
 from fusedlib.plugins.chain import ATTENTION, Chain
+from fusedlib.plugins.layers import around
 from fusedlib.plugins.rules import batch_limit, check_model, refusal
 from fusedlib.plugins.startup import ROWS, StartupCheck
 from fusedlib.plugins.vllm.adapter import VllmAdapter
@@ -71,6 +72,7 @@ class Decode:
     enabled = True
     starting = True
     """vLLM is still warming up, and its other graphs rely on the kernels that these steps load."""
+    _prefilling = False
 
     def __init__(self, runner: Any, backend: str) -> None:
         self.runner, model, config = runner, runner.get_model(), runner.model_config
@@ -81,6 +83,26 @@ class Decode:
         taken = (b.module for b in self.chain.blocks if b.kind == ATTENTION and b.ours)
         self._attention: Any = next(taken, None)
         self._stock, model.forward = model.forward, self.forward
+        around(runner, "gather_batch_req_state", self._keep_prefills_out)
+        around(runner, "execute_model", self._end_step)
+
+    def _keep_prefills_out(self, gather: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        """vLLM would run a prompt's last token as a decode step, and that must not take the chain.
+
+        Its prefix may end in a block that another request completes in the same step. vLLM's
+        attention writes all new keys before it reads any, but the chain writes them last.
+        """
+        state, tokens_each = gather(*args)
+        self._prefilling = state is not None and state.has_prefill
+        if self._prefilling:
+            return state._replace(decode_graph_eligible=False), None
+        return state, tokens_each
+
+    def _end_step(self, execute: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        try:
+            return execute(*args, **named)
+        finally:
+            self._prefilling = False  # a graph capture may come next
 
     def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **named: Any) -> Any:
         context = get_forward_context()
@@ -95,7 +117,7 @@ class Decode:
         """Whether each row of a small batch is one sequence's next token, or padding."""
         metadata = context.attn_metadata
         piecewise = context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-        if tokens > self.chain.limit or piecewise or not metadata:
+        if tokens > self.chain.limit or piecewise or self._prefilling or not metadata:
             return False
         if self._attention is None:
             return all(getattr(m, "max_query_len", 1) == 1 for m in metadata.values())
