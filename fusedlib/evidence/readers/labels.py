@@ -31,6 +31,11 @@ _MODEL = re.compile(
     r"(?:[\w.-]+/)?(?:llama|qwen|deepseek|mi[sx]tral|gemma|glm|gpt\b|phi-?\d|kimi|\S*-\d+b\b)[\w.-]*",
     re.IGNORECASE,
 )
+_GPU = re.compile(
+    r"(?:\b|(?<=\dx))(?:[AHV]100|[AH]800|G?[BH][23]00|H20|A10G?|L40S?|MI\d{3}[AX]?)\b",
+    re.IGNORECASE,
+)
+_UNDOING = re.compile(r"revert|remov|disabling|undo|rollback", re.IGNORECASE)
 _REPEAT = re.compile(
     r"(?<![^\W_])(?:run|round|trial|rep(?:eat)?|iter(?:ation)?|pair)[\W_]*(\d{1,6})(?!\d)"
     r"|20\d\d-?\d\d-?\d\d(?:[-T_ ][\d:.-]+)?",
@@ -104,6 +109,8 @@ def arms_of(labels: Collection[str]) -> tuple[dict[str, Arm], str]:
 
     Words that all the labels share are set aside, unless they negate: "skip_fusion on" is not on.
     """
+    if any(_UNDOING.search(label) for label in labels):  # "after revert" is not on
+        return {label: arm for label in labels if (arm := arm_of(label))}, ""
     words = {label: _words(label) for label in labels}
     head = _agreeing(list(words.values()))
     tail = _agreeing([own[head:][::-1] for own in words.values()])
@@ -160,10 +167,11 @@ def round_in(label: str) -> int | None:
 
 
 def settings_in(texts: Sequence[str]) -> dict[str, float | str]:
-    """The model and the sizes, such as "batch 8" or "tp4", in these words. Later ones win."""
+    """The model, the GPU and the sizes, such as "batch 8" or "tp4", in these words."""
     found: dict[str, float | str] = {}
     for text in texts:
         found |= {key.lower(): value for key, value in _SIZE.findall(text[:200])}
+        found |= {"gpu": gpu[0].upper()} if (gpu := _GPU.search(text[:200])) else {}
         found |= {"model_id": model} if (model := model_in(text)) else {}
     return found
 

@@ -94,7 +94,10 @@ def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Resul
         if numbered and (why := _NOT_READ.get(role)):
             unread.add(f"the column {quotable(header[i])!r} {why}", *numbered)
     figures = _in_one_locale(figures, table.delimiter)
-    about = {line: _about(header, row, roles) for line, row in rows}
+    about = {}
+    for line, row in rows:
+        with at_line(line):
+            about[line] = _about(header, row, roles)
     return [part for run in _runs(figures, about) for part in _parts(run, table.delimiter == ":")]
 
 
@@ -187,7 +190,8 @@ def _role(title: str, cells: Sequence[str]) -> Role:
 
 
 def _is_shape(cell: str) -> bool:
-    return bool(re.fullmatch(r"\d+[kK]?(?: ?[x\xd7/] ?\d+[kK]?)+|\d+[bB]|\d+\W?bit", cell))
+    shape = r"\d+[kK]?(?: ?[x\xd7/] ?\d+[kK]?)+|\d+[bB]|\d+\W?bit|\d+ ?[x\xd7] ?[A-Z]+\d.*"
+    return bool(re.fullmatch(shape, cell))
 
 
 def _apart(header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
@@ -324,6 +328,8 @@ def _about(header: list[str], row: list[str], roles: list[Role]) -> Result:
             about.tags += (f"{title[:200]}={cell[:200]}",)
         elif role == "round" and re.fullmatch("[0-9]{1,9}", cell):
             about.round = int(cell)
+        elif role == "remark" and _FAILURE.fullmatch(re.split("[(,:]", cell)[0].strip()):
+            raise InputError(f"this run is marked {quotable(cell)!r}; run it again")
         elif role == "launch":
             about.launch = cell
         elif role == "date":

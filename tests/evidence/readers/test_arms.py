@@ -159,3 +159,21 @@ def test_two_sources_are_off_then_on_unless_their_names_say_the_reverse(tmp_path
 def test_one_run_cannot_stand_in_both_arms(tmp_path):
     with pytest.raises(InputError, match="in both arms"):
         audit(tmp_path, save(tmp_path / "a.json", 1))
+
+
+@pytest.mark.parametrize("undone", ["revert", "disabling fusion"])
+def test_before_and_after_undoing_a_change_are_a_question(undone):
+    with pytest.raises(InputError, match="cannot be told apart"):
+        audit(table(f"before {undone}", f"after {undone}"))
+
+
+def test_arms_on_different_gpus_are_not_comparable():
+    rows = "arm,GPU,output_throughput\noff,{},1000\non,8xH100,2000\n"
+    assert audit(rows.format("8xA100")).speed.verdict == "not comparable"
+    assert audit(rows.format("8xH100")).speed.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("status", ["crashed", "OOM (retried)"])
+def test_a_run_that_is_marked_as_failed_is_not_judged(status):
+    with pytest.raises(InputError, match="line 3: this run is marked"):
+        audit(f"arm,output_throughput,status\noff,1000,ok\non,1300,{status}\n")
