@@ -320,11 +320,15 @@ def test_tables_list_options_that_exist(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "names"),
-    [("install.md", list(COMMANDS)), ("run-file.md", [field.name for field in fields(Run)])],
+    ("page", "section", "names"),
+    [
+        ("install.md", "Commands", list(COMMANDS)),
+        ("run-file.md", "Keys", [field.name for field in fields(Run)]),
+    ],
 )
-def test_a_reference_table_is_complete(page, names):
-    cells = re.findall(r"^\| (`[^|]*)\|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+def test_a_reference_table_is_complete(page, section, names):
+    text = (ROOT / "docs" / page).read_text().split(f"\n## {section}\n")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (`[^|]*)\|", text, re.MULTILINE)
     assert set(re.findall(r"\w+", " ".join(cells))) == set(names)
 
 

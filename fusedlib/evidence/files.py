@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fusedlib.errors import InputError
@@ -43,6 +43,8 @@ def reserved(out: str | Path | None) -> Iterator[None]:
             folder = next(parent for parent in path.parents if os.path.lexists(parent))
             if not (os.access(folder, os.W_OK | os.X_OK) and folder.is_dir()):
                 raise InputError(f"out: {out} cannot be written: {folder} is not a writable folder")
+            for made in reversed(path.parents[: path.parents.index(folder)]):
+                held.callback(_remove_if_empty, made)  # the lock makes them
             lock = path.with_name(f".{path.name}.lock")
             try:
                 held.enter_context(FileLock(lock, blocking=False))
@@ -54,6 +56,11 @@ def reserved(out: str | Path | None) -> Iterator[None]:
             if os.path.lexists(path):
                 raise InputError(f"out: {out} exists, and a run file is never overwritten")
         yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 
@@ -19,6 +21,23 @@ def interpret_without_gpu() -> None:
 
     if "triton" not in sys.modules and not torch.cuda.is_available():
         os.environ.setdefault("TRITON_INTERPRET", "1")
+    if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+        _keep_masks_boolean()
+
+
+@cache
+def _keep_masks_boolean() -> None:
+    """Triton 3.9's interpreter turns a scalar comparison into a mask of integers."""
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def keeping(builder: Any, kind: Any, scalar: Any) -> Any:
+        boolean = scalar.data.dtype == bool
+        return splat(builder, kind, TensorHandle(scalar.data, int1) if boolean else scalar)
+
+    InterpreterBuilder.create_splat = keeping
 
 
 class Launch(NamedTuple):

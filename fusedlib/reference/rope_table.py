@@ -11,6 +11,8 @@ from fusedlib.errors import InputError
 from fusedlib.models import Model
 
 Scaling = Mapping[str, Any]
+_ROWS = 2**17
+"""Positions computed at a time, so that a table of millions needs no more than its own memory."""
 
 
 def rope_table(
@@ -35,9 +37,13 @@ def rope_table(
     kind = _kind(scaling)
     frequencies, magnitude = _KINDS[kind](rotary_dim, _base(base, scaling), scaling, max_positions)
     # Float32 angles, as models were trained with: float64 differs by 0.01 rad at position 100,000.
-    positions = torch.arange(max_positions, dtype=torch.float32, device=device)
-    angles = positions[:, None] * frequencies.to(positions.device)
-    return torch.cat([angles.cos(), angles.sin()], -1) * magnitude
+    table = torch.empty(max_positions, rotary_dim, dtype=torch.float32, device=device)
+    for first in range(0, max_positions, _ROWS):
+        rows = table[first : first + _ROWS]
+        positions = torch.arange(first, first + len(rows), device=table.device).float()
+        angles = positions[:, None] * frequencies.to(table.device)
+        rows.copy_(torch.cat([angles.cos(), angles.sin()], -1) * magnitude)
+    return table
 
 
 def rope_table_for(

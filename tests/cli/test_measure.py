@@ -48,7 +48,7 @@ def fusedlib(tmp_path, monkeypatch, capsys):
         ("measure all --kernel os:getcwd", 'not "all"'),
         ("measure rope --goodput ttft", "--goodput"),
         ("measure rope grouped_topk --out one.json", "a file holds one fusion"),
-        ("measure rope grouped_topk --case Llama-3-8B", "grouped_topk: Llama-3-8B has no"),
+        ("measure rope grouped_topk --case Llama-3-8B", "(llama): it has no mixture of experts"),
         ("check rope --shape Qwen3-32B --tp 5", "5 does not divide num_attention_heads"),
         ("check --shape absent.json", "fusedlib: absent.json: No such file"),
         ("check --quant fp9", "quant 'fp9'"),

@@ -10,6 +10,7 @@ from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.ops.rope import reference
 from fusedlib.peers import aiter
+from fusedlib.peers.aiter import backend
 from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import backend_kernels, check, check_one
 
@@ -124,7 +125,7 @@ def test_a_position_outside_the_table_gives_nan_and_is_never_read(platform):
     positions, table = torch.tensor([15, 16, -1]), fl.rope_table(64, 16, base=10000.0)
     q = torch.ones(3, 2, 128)
 
-    turned, _ = aiter.rope(positions, q, None, table)
+    turned, _ = backend.rope(positions, q, None, table)
 
     assert turned[1:, :, :64].isnan().all()
     torch.testing.assert_close(turned, reference.rope(positions, q, None, table)[0], equal_nan=True)

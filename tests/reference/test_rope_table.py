@@ -106,3 +106,9 @@ def test_a_wrong_argument_is_named(arguments, message):
 def test_older_names_for_the_rotary_width_and_base_are_honoured(width):
     config = {"head_dim": 64, "max_position_embeddings": 8, "rotary_emb_base": 500} | width
     assert torch.equal(rope_table_for(config), rope_table(16, 8, base=500))
+
+
+def test_a_long_table_is_the_same_across_the_rows_computed_at_a_time():
+    angles = torch.arange(2**17 + 3, dtype=torch.float32)[:, None]
+    want = torch.cat([angles.cos(), angles.sin()], -1)
+    torch.testing.assert_close(rope_table(2, len(angles), 1e4), want)

@@ -10,7 +10,6 @@ from functools import partial
 
 import pytest
 import torch
-import triton.language as tl
 from common import distance
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap, parallel_state
@@ -32,9 +31,9 @@ from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 from tiny import FAMILIES, FP8, QUANTIZATION, VOCAB, write_config
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from fusedlib.errors import Unavailable
+from fusedlib.kernels import interpret_without_gpu
 from fusedlib.ops import calls
 from fusedlib.plugins import random_weights
 from fusedlib.plugins.sglang import adapter, runner
@@ -150,14 +149,7 @@ def test_two_ranks_give_sglangs_logits(start, monkeypatch, family):
 
 
 def test_the_triton_kernels_read_sglangs_cache(start, monkeypatch):
-    splat = InterpreterBuilder.create_splat
-
-    def keep_bool(builder, kind, scalar):
-        """Triton 3.9's interpreter turns a scalar comparison into a mask of integers."""
-        boolean = scalar.data.dtype == bool
-        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if boolean else scalar)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_bool)
+    interpret_without_gpu()
     monkeypatch.setattr("fusedlib.plugins.sglang.decode.ROWS", 2)
     monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "3")
     assert_decodes_like_sglang(start("qwen3", {"num_hidden_layers": 1}, backend="triton"))

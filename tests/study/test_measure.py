@@ -60,7 +60,7 @@ def test_a_users_kernel_runs_in_a_model_and_its_calls_are_counted(tmp_path):
     )
     assert run.logits[0].subject.kernel_calls == {"rope": 2 * 4}
     assert "The on arm ran your kernel; rope: 8 kernel calls" in run._repr_html_()
-    assert not run.kernel_hashes
+    assert run.kernel_hashes.keys() == {"engine"}
     assert run == fl.load_run(tmp_path / "r.json")
 
 

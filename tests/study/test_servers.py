@@ -350,3 +350,10 @@ def test_bad_input_is_refused_before_any_launch(mock, compare, tmp_path, changes
 def test_servers_of_different_models_are_refused(mock, compare):
     with pytest.raises(InputError, match="differ in model"):
         compare(mock(), mock("--model", "other"))
+
+
+@pytest.mark.parametrize("key", ["--abc", "a.sh", "vllm", "1"])
+def test_a_key_that_looks_harmless_is_hidden_all_the_same(key):
+    assert (
+        harmless(f"vllm serve m --api-key {key} --port 1") == "vllm serve m --api-key *** --port 1"
+    )

@@ -23,6 +23,7 @@ _NAMES_A_NUMBER = re.compile(
     r"port|seed|[tpde]p|(max|num)-.*|.*-(size|len|length|bytes|utilization|fraction(-static)?)"
     r"|.*-visible-devices|.*-num-threads"
 )
+_NAMES_A_KEY = re.compile(r"(.*-)?(key|keys|token|secret|password)")
 _PLAIN = re.compile(r"(?!.*://)[\w.,/+~-]+")
 _URL = re.compile(r"(https?)://(?:.*@)?([^:/?#]*)(:\d+(?=[/?#]|$))?.*", re.IGNORECASE | re.DOTALL)
 _JSON_VALUE = re.compile(r""""(?:[^"\\]|\\.)*"(\s*:)?""")
@@ -80,13 +81,17 @@ def words(command: str) -> list[str]:
 def _redact(command: str, hidden: list[str]) -> str:
     """The harmless form. What it leaves out is added to `hidden`."""
     programs: list[str] = []
-    shown, option = [], ""
+    shown, option, pending = [], "", False
     for word in words(command):
         name, equals, value = word.partition("=")
         variable = r"[A-Z][A-Z\d]*_\w*" if programs else r"[A-Za-z_]\w*"
-        if _OPTION.fullmatch(name):
+        if pending:  # a key can look like an option or a script
+            hidden.append(word)
+            text, pending = HIDDEN, False
+        elif _OPTION.fullmatch(name):
             option = name.lstrip("-").replace("_", "-")
             text = name + equals + _value(option, value, programs, hidden) if equals else word
+            pending = not equals and bool(_NAMES_A_KEY.fullmatch(option))
         elif equals and option in ("", "e", "env") and re.fullmatch(variable, name):
             text = f"{name}={_value(name.lower().replace('_', '-'), value, [], hidden)}"
         elif programs[:1] != ["fusedlib"] and _runs(word, programs):
