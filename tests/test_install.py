@@ -55,7 +55,8 @@ def test_the_wheel_holds_no_maintainers_script(site):
 @pytest.mark.parametrize(
     ("words", "status", "expected"),
     [
-        (["summary"], 0, "Kernels on NVIDIA H100"),
+        (["summary"], 0, "stock TPOT"),
+        (["summary", "--full"], 0, "Kernels on NVIDIA H100"),
         (["audit", DATA / "published/rope/llama-3-8b.txt"], 0, "not comparable"),
         (["report"], 2, 'pip install ".[notebooks]"'),
         (["lab"], 2, 'pip install ".[notebooks]"'),
