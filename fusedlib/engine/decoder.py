@@ -181,5 +181,5 @@ class Decoder:
     def scores(self, hidden: Tensor) -> Tensor:
         """The logits times `logit_divisor`, which does not move their argmax."""
         return functional.linear(
-            functional.rms_norm(hidden, hidden.shape[1:], *self.norm), self.head
+            functional.rms_norm(hidden, hidden.shape[1:], *self.norm[:2]), self.head
         )

@@ -95,7 +95,8 @@ class LayerSwitches:
             qk = unfused.norm(qk, **norm._asdict()) if norm else qk
             return self.ops["rope"](positions, *qk.split(sizes, 1), table, style="neox")
         if norm:
-            return unfused.norm_rope(positions, qk, table=table, **norm._asdict()).split(sizes, 1)
+            qk = unfused.norm_rope(positions, qk, table=table, weight=norm.weight, eps=norm.eps)
+            return qk.split(sizes, 1)
         return unfused.rope(positions, qk, table=table).split(sizes, 1)
 
     def rotate_tail(

@@ -70,9 +70,11 @@ def quant(x: Tensor, *, format: Format) -> Quantized:
 
 
 @compiled
-def add_norm(x: Tensor, residual: Tensor, *, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor, *, weight: Tensor, eps: float, gemma: bool = False
+) -> tuple[Tensor, Tensor]:
     summed = x + residual
-    return plain_rms_norm(summed, weight, eps), summed
+    return plain_rms_norm(summed, weight, eps, gemma), summed
 
 
 @compiled
@@ -81,8 +83,8 @@ def add_norm_quant(x: Tensor, residual: Tensor, **options: Any) -> Quantized:
 
 
 @compiled
-def norm(x: Tensor, *, weight: Tensor, eps: float) -> Tensor:
-    return plain_rms_norm(x, weight, eps)
+def norm(x: Tensor, *, weight: Tensor, eps: float, gemma: bool = False) -> Tensor:
+    return plain_rms_norm(x, weight, eps, gemma)
 
 
 @compiled

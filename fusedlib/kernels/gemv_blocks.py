@@ -31,6 +31,8 @@ class GemvPlan(Plan):
     """Columns of the result. A gated weight has twice as many rows."""
     depth: int
     gated: bool
+    gemma: bool
+    """The norm multiplies by 1 + weight."""
     scaling: str | None
     fnuz: bool
     constant: bool
@@ -212,6 +214,13 @@ def block_scales(scales: tl.tuple, first: tl.tensor, tile: tl.tensor, P: tl.cons
 
 
 @block
+def _times_each(w: tl.tensor, terms: tl.tuple, sums: tl.tensor) -> tl.tensor:
+    """sums + w @ the sum of `terms`, which is never rounded."""
+    total = dot(w, terms[0], sums)
+    return dot(w, terms[1], total) if len(terms) > 1 else total
+
+
+@block
 def accumulate(
     sums: tl.tensor,
     squares: tl.tensor,
@@ -240,16 +249,19 @@ def accumulate(
             ones = tl.full((sums.shape[0], 16, P.tile_depth), 1.0, tl.float32).to(x.dtype)
             squares = dot(ones, tl.trans(operand(multiply(x, x), 2, P), 0, 2, 1), squares)
             x = multiply(x, norms[i])
-        x, w = tl.trans(operand(x, P.span // 4, P), 0, 2, 1), operand(tiles[i], P.span // 4, P)
+        terms: tl.tuple = (tl.trans(operand(x, P.span // 4, P), 0, 2, 1),)
+        if norm_ptr is not None and P.gemma:  # x + x * weight would round back to x
+            terms += (tl.trans(operand(xs[i], P.span // 4, P), 0, 2, 1),)
+        w = operand(tiles[i], P.span // 4, P)
         if P.scaling is not None:
             w = widen_fp8(w, x.dtype, P)
         elif w.dtype != x.dtype:  # a router in float32, as the sum of two narrow matrices
             rest = narrow(w - narrow(w, x.dtype).to(tl.float32), x.dtype)
-            sums, w = dot(rest, x, sums), narrow(w, x.dtype)
+            sums, w = _times_each(rest, terms, sums), narrow(w, x.dtype)
         if P.scaling == "block":
-            sums += dot(w, x, None) * factors[i]
+            sums += _times_each(w, terms, None) * factors[i]
         else:
-            sums = dot(w, x, sums)
+            sums = _times_each(w, terms, sums)
     return sums, squares
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedlib.arguments import FLOATS, check_choice, check_rows, check_tensor, number
+from fusedlib.arguments import FLOATS, check_choice, check_rows, check_tensor, flag, number
 from fusedlib.errors import InputError
 from fusedlib.reference.formats import FP8
 from fusedlib.reference.weights import SCALINGS, Norm, Weight, scales_shape
@@ -13,7 +13,7 @@ def checked_norm(norm: Norm | None, x: Tensor) -> Norm | None:
     if norm is None:
         return None
     check_rows("norm.weight", norm.weight, FLOATS, x.device, x.shape[-1:])
-    return Norm(norm.weight, number("norm.eps", norm.eps, 0))
+    return Norm(norm.weight, number("norm.eps", norm.eps, 0), flag("norm.gemma", norm.gemma))
 
 
 def check_weight(name: str, weight: Weight, x: Tensor, sizes: dict[str, int | None]) -> None:

@@ -17,10 +17,11 @@ SCALINGS: tuple[Scaling, ...] = ("tensor", "channel", "block")
 
 
 class Norm(NamedTuple):
-    """An RMSNorm."""
+    """An RMSNorm. With `gemma` it multiplies by 1 + weight."""
 
     weight: Tensor
     eps: float
+    gemma: bool = False
 
 
 class Weight(NamedTuple):

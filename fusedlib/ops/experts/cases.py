@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from fusedlib.fusions import judges
-from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes, norm_weight
+from fusedlib.fusions.fusion import Case, Fusion, Inputs, nbytes
 from fusedlib.models import Model
 from fusedlib.ops.experts import MAX_TOKENS, experts, reference
 from fusedlib.ops.experts.peers import ADAPTERS
 from fusedlib.ops.linear import cases as linear
 from fusedlib.ops.linear.peers import W8A8
-from fusedlib.reference.weights import SCALINGS, Norm, Scaling, Weight
+from fusedlib.reference.weights import SCALINGS, Scaling, Weight
 
 
 def experts_in_use(tokens: int, count: int, top_k: int) -> int:
@@ -34,6 +34,7 @@ def make_inputs(
     down_scaling: Scaling | None = None,
     routing: str = "uniform",
     norm: bool = True,
+    gemma: bool = False,
     residual: bool = False,
     fp8_dtype: torch.dtype = torch.float8_e4m3fn,
     **options: Any,
@@ -50,7 +51,7 @@ def make_inputs(
         "ids": ids,
     }
     if norm:
-        inputs["norm"] = Norm(norm_weight(hidden, dtype, device), 1e-6)
+        inputs["norm"] = linear.random_norm(hidden, gemma, dtype, device)
     if residual:
         inputs["residual"] = torch.randn(tokens, hidden, dtype=dtype, device=device)
     return inputs | options
@@ -153,6 +154,7 @@ FUSION = Fusion(
             fp8_dtype=torch.float8_e4m3fnuz,
             constant=False,
         ),
+        _case("Small", (128, 32, 4, 2), "block", "1 + w norm", gemma=True),
     ],
     large=True,
     cases_for=cases_for,

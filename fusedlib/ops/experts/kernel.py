@@ -197,7 +197,13 @@ def job_size(tokens: int, experts: int, top_k: int) -> int:
 
 @cache
 def plan(
-    gate_up: Matrix, down: Matrix, tokens: int, experts: int, top_k: int, constant: bool
+    gate_up: Matrix,
+    down: Matrix,
+    tokens: int,
+    experts: int,
+    top_k: int,
+    gemma: bool,
+    constant: bool,
 ) -> tuple[ExpertsPlan, ...]:
     size = job_size(tokens, experts, top_k)
     slots = bucket(top_k) if size == 1 else top_k
@@ -209,6 +215,7 @@ def plan(
     return tuple(
         ExpertsPlan(
             **f,
+            gemma=gemma,
             experts=experts,
             top_k=top_k,
             size=size,
@@ -234,10 +241,12 @@ def experts(
     (tokens, top_k), count = ids.shape, len(gate_up.values)
     if not tokens:
         return x.new_empty(x.shape)
-    first, second = plan(matrix(gate_up), matrix(down), bucket(tokens), count, top_k, constant)
-    grouped = first.size > 1
+    grouped = job_size(bucket(tokens), count, top_k) > 1
     x, norm = (normed(x, norm), None) if grouped else fusable(x, norm)
-    norm_weight, eps = norm or (None, 0.0)
+    norm_weight, eps, gemma = norm or (None, 0.0, False)
+    first, second = plan(
+        matrix(gate_up), matrix(down), bucket(tokens), count, top_k, gemma, constant
+    )
     jobs = group_pairs(ids, count, first.size) if grouped else (ids, None)
     inner = x.new_empty(tokens * first.slots, first.outputs)
     launch(

@@ -48,6 +48,10 @@ def random_weight(
     return Weight(codes.to(fp8_dtype), scales * (size / _CODE_SIZE), scaling)
 
 
+def random_norm(width: int, gemma: bool, dtype: torch.dtype, device: torch.device) -> Norm:
+    return Norm(norm_weight(width, dtype, device) - int(gemma), 1e-6, gemma)
+
+
 def make_inputs(
     tokens: int,
     dtype: torch.dtype,
@@ -57,6 +61,7 @@ def make_inputs(
     depth: int,
     scaling: Scaling | None = None,
     norm: bool = False,
+    gemma: bool = False,
     gated: bool = False,
     bias: bool = False,
     residual: bool = False,
@@ -74,7 +79,7 @@ def make_inputs(
         weight = weight._replace(scales=weight.scales.mT.contiguous().mT)
     inputs = {"x": torch.randn(tokens, depth, dtype=dtype, device=device), "weight": weight}
     if norm:
-        inputs["norm"] = Norm(norm_weight(depth, stored, device), 1e-6)
+        inputs["norm"] = random_norm(depth, gemma, stored, device)
     if residual:
         inputs["residual"] = torch.randn(tokens, outputs, dtype=dtype, device=device)
     return inputs | {"gated": gated, **options}
@@ -219,6 +224,7 @@ FUSION = Fusion(
         _case("Small", "wide", 64, 256, "tensor", norm=True, bias=True, wide=True),
         _case("Small", "float32 router", 40, 256, wide=True, **_ROUTER),
         _case("Small", "fnuz", 64, 128, "channel", fp8_dtype=torch.float8_e4m3fnuz, **_GATED),
+        _case("Small", "1 + w norm", 48, 256, "block", gemma=True, **_NORMED),
     ],
     large=True,
     cases_for=cases_for,

@@ -92,8 +92,11 @@ def linear_tiling(weight: Matrix, tokens: int, normed: bool) -> Tiling:
 
 
 @cache
-def plan(weight: Matrix, tokens: int, normed: bool, gated: bool, constant: bool) -> GemvPlan:
-    return GemvPlan(**gemv_fields(weight, gated, constant, linear_tiling(weight, tokens, normed)))
+def plan(
+    weight: Matrix, tokens: int, normed: bool, gemma: bool, gated: bool, constant: bool
+) -> GemvPlan:
+    t = linear_tiling(weight, tokens, normed)
+    return GemvPlan(**gemv_fields(weight, gated, constant, t), gemma=gemma)
 
 
 def gemv(
@@ -106,9 +109,9 @@ def gemv(
     out_dtype: torch.dtype,
     constant: bool,
 ) -> Tensor:
-    p = plan(matrix(weight), bucket(len(x)), norm is not None, gated, constant)
+    norm_weight, eps, gemma = norm or (None, 0.0, False)
+    p = plan(matrix(weight), bucket(len(x)), norm is not None, gemma, gated, constant)
     out = x.new_empty(len(x), p.outputs, dtype=out_dtype)
-    norm_weight, eps = norm or (None, 0.0)
     launch(
         gemv_kernel,
         triton.cdiv(p.outputs, p.down * p.share) * triton.cdiv(len(x), p.width // p.slices),

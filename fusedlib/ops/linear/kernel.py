@@ -30,7 +30,7 @@ def quantizes(tokens: int, weight: Weight) -> bool:
 def normed(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
-    return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, backend="triton"))
+    return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, gemma=norm.gemma, backend="triton"))
 
 
 def fusable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
@@ -48,7 +48,7 @@ def quantized(x: Tensor, weight: Weight, norm: Norm | None) -> tuple[Tensor, Ten
         options |= {"quant": "fp8_per_group", "scale_layout": "column"}
     if norm is None:
         return quantize(x, **options)[:2]
-    return rms_norm_quant(x, norm.weight, eps=norm.eps, **options)[:2]
+    return rms_norm_quant(x, norm.weight, eps=norm.eps, gemma=norm.gemma, **options)[:2]
 
 
 def linear(

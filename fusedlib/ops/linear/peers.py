@@ -27,8 +27,9 @@ def vllm_norm(x: Tensor, norm: Norm | None) -> Prepared[Tensor]:
     if norm is None:
         return lambda: x
     need(norm.weight.dtype == x.dtype, "vLLM needs a norm weight of x's dtype")
+    need(not norm.gemma, "vLLM leaves a 1 + weight norm to Inductor")
     y = torch.empty_like(x)
-    return returning(y, vllm.plain_norm(calls.Latent(x, *norm), y))
+    return returning(y, vllm.plain_norm(calls.Latent(x, norm.weight, norm.eps), y))
 
 
 def prepared(x: Tensor, norm: Norm | None, format: Format | None) -> Any:
@@ -51,7 +52,9 @@ def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Prepared[Any]:
     elif norm is None:
         before = vllm.unfused_silu_mul_quant(calls.Activation(x, format, gated=False))
     else:
-        before = vllm.fused_norm_quant(calls.NormQuant(x, norm.weight, norm.eps, format))
+        before = vllm.fused_norm_quant(
+            calls.NormQuant(x, norm.weight, norm.eps, format, gemma=norm.gemma)
+        )
 
     def activate(y: Tensor) -> Tensor:
         out = y.new_empty(len(y), y.shape[1] // 2)

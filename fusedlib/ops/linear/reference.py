@@ -23,7 +23,7 @@ def linear(
     """residual + scale * act(rms_norm(x) @ weight.T + bias), rounded once. x is not quantised."""
     h = x.to(precision)
     if norm is not None:
-        h = rms_norm(h, norm.weight, norm.eps, precision=precision)
+        h = rms_norm(h, *norm, precision=precision)
     y = h @ weight.dequantize(precision).T
     if weight.bias is not None:
         y = y + weight.bias.to(precision)

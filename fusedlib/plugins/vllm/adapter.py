@@ -183,7 +183,7 @@ class VllmAdapter(Adapter):
                     if is_rotary(part):
                         hooks.rope(part, self.backend)
                     else:
-                        weight, eps = read_norm(part)
+                        weight, eps, _ = read_norm(part)
                         part.forward = partial(
                             rms_norm, weight=weight, eps=eps, backend=self.backend
                         )
