@@ -63,6 +63,7 @@ def advise(
     device: str | None = None,
     batches: Sequence[int] = (1, 8, 32),
     context: int = 1024,
+    tokens: int = 1,
     tensor_parallel: int = 1,
     engine: str = "vllm",
     trace: Source | Sequence[Source] = (),
@@ -71,6 +72,7 @@ def advise(
     """Advice on a model (a hub name, a folder or a config), on one or two traces, or on both.
 
     `device` is a GPU's name or its bandwidth, as in "1.8TB/s": by default the trace's, or an H200.
+    `tokens` are those of each sequence in a step: with speculative decoding, 1 plus its drafts.
     `runs` are run files or folders to forecast from, in place of the recorded ones.
     """
     paths = [trace] if isinstance(trace, str | os.PathLike) else list(trace or ())
@@ -82,7 +84,7 @@ def advise(
         raise InputError(f"engine must be {' or '.join(ENGINES)}, not {engine!r}")
     if not isinstance(batches, Sequence) or not batches:
         raise InputError(f"batches must be a list such as [1, 8, 32], not {batches!r}")
-    sizes = [("context", context), ("tensor_parallel", tensor_parallel)]
+    sizes = [("context", context), ("tokens", tokens), ("tensor_parallel", tensor_parallel)]
     for name, size in [*sizes, *(("batches", batch) for batch in batches)]:
         if type(size) is not int or not 0 < size <= 16 * MAX_SIZE:
             raise InputError(f"{name} must be from 1 to {16 * MAX_SIZE:,}, not {size!r}")
@@ -98,5 +100,6 @@ def advise(
     records = Records(recorded, find_device(device or traced or DEFAULT_DEVICE), engine)
     found = None
     if model:
-        found = ModelFindings(Model(os.fspath(model), tensor_parallel), records, batches, context)
+        described = Model(os.fspath(model), tensor_parallel)
+        found = ModelFindings(described, records, batches, context, tokens)
     return Advice(found, [TraceFindings(step, found) for step in steps], records, engine)

@@ -9,7 +9,7 @@ from fusedlib.models import Model
 from fusedlib.models.quantization import quantization
 from fusedlib.plugins import rules
 
-ATTENTION, MLP, MOE = "attention", "MLP", "MoE"
+ATTENTION, DELTA, MLP, MOE = "attention", "Gated DeltaNet", "MLP", "MoE"
 
 
 class Blocks(NamedTuple):
@@ -44,7 +44,10 @@ def blocks(model: Model) -> list[Blocks]:
         }
         mlp = {"its activation is not plain SwiGLU": not model.swiglu}
         second = (MOE, "mlp.experts", mlp) if layer.routed else (MLP, "mlp.down_proj", mlp)
-        for kind, module, obstacles in (ATTENTION, "self_attn.o_proj", attention), second:
+        first = ATTENTION, "self_attn.o_proj", attention
+        if layer.attention == "linear_attention":
+            first = DELTA, "linear_attn.out_proj", {}
+        for kind, module, obstacles in first, second:
             left = next((reason for reason, holds in obstacles.items() if holds), None)
             if stored and not stored.scaling and stored.covers(f"model.layers.{index}.{module}"):
                 left = (

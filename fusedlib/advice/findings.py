@@ -23,9 +23,10 @@ SWITCH = "FUSEDLIB_FUSIONS=decode_layer"
 
 class ModelFindings:
     def __init__(
-        self, model: Model, records: Records, batches: Sequence[int], context: int
+        self, model: Model, records: Records, batches: Sequence[int], context: int, tokens: int
     ) -> None:
         self.model, self.records, self.batches, self.context = model, records, batches, context
+        self.tokens = tokens
         self.refusal = blocks.refusal(model)
         self.fusions = blocks.single_fusions(model)
         self.blocks: list[blocks.Blocks] = []
@@ -34,7 +35,7 @@ class ModelFindings:
         try:
             shape = Shape(model)
             self.blocks = shape.blocks
-            self.steps = [records.estimate(shape, batch, context) for batch in batches]
+            self.steps = [records.estimate(shape, batch, context, tokens) for batch in batches]
         except InputError as error:  # a model that gains nothing needs no floor to say so
             if not (self.refusal and model.get("hidden_size") and model.heads):
                 raise
@@ -47,7 +48,9 @@ class ModelFindings:
         return sum(sizes.values()) / 1e9
 
     def floors(self, batch: int) -> dict[str, float]:
-        sizes = step_bytes(self.model, batch, self.context) if self.steps else {}
+        sizes = (
+            step_bytes(self.model, batch, self.context, tokens=self.tokens) if self.steps else {}
+        )
         return {kind: size / self.records.bandwidth for kind, size in sizes.items()}
 
     def launch(self, engine: str) -> str | None:

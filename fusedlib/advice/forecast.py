@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedlib.advice.blocks import ATTENTION, MOE, blocks, refusal
+from fusedlib.advice.blocks import ATTENTION, DELTA, MOE, blocks, refusal
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.models import Model, model_names, step_bytes
 from fusedlib.models.quantization import quantization
@@ -36,6 +36,22 @@ class Shape:
         self.blocks = [] if refusal(model) else blocks(model)
         moe = any(group.kind == MOE and not group.left for group in self.blocks)
         self.limit = batch_limit(moe) if self.blocks else 0
+        self.stored = stored and stored.format
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """What the model has that runs on kernels of its own, whose cost no other model shows."""
+        model = self.model
+        found = {
+            DELTA: model.delta,
+            "MLA": model.latents,
+            f"model with {self.stored} weights": self.stored not in (None, "fp8"),
+            "sliding window": any(layer.attention == "sliding_attention" for layer in model.layers),
+            "attention sink": model.sinks,
+            "activation other than SwiGLU": not model.swiglu,
+            MOE: model.experts,
+        }
+        return [kind for kind, present in found.items() if present]
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
@@ -53,9 +69,15 @@ class Work(NamedTuple):
 
 
 def work(
-    shape: Shape, batch: int, context: int, bandwidth: float, experts: float | None = None
+    shape: Shape,
+    batch: int,
+    context: int,
+    bandwidth: float,
+    experts: float | None = None,
+    tokens: int = 1,
 ) -> Work:
-    us = {k: v / bandwidth for k, v in step_bytes(shape.model, batch, context, experts).items()}
+    sizes = step_bytes(shape.model, batch, context, experts, tokens=tokens)
+    us = {kind: size / bandwidth for kind, size in sizes.items()}
     taken, left = Counter[str](), Counter[str]()
     total = len(shape.model.layers)
     routed = sum(group.layers for group in shape.blocks if group.kind == MOE)
@@ -65,7 +87,7 @@ def work(
         terms["FP8 block"] = layers * bool(shape.scaling)
         if shape.scaling in ("tensor", "channel"):  # vLLM has other GEMMs for these
             terms["FP8 block without block scales, for each sequence"] = layers * batch
-        if kind == ATTENTION:
+        if kind in (ATTENTION, DELTA):
             terms["cache bytes"] = us["attention"] * layers / total
         if kind == MOE:
             terms["MoE block"] = layers
@@ -129,19 +151,20 @@ class Fit:
                 if not s.waits("off")
             ]
         )
+        fitted = [s for s in recorded if s.chained and not s.waits("on")]
         self.ours = _costs(
-            [
-                (s.work.taken, s.work.floor + _price(self.stock, s.work.left), s.ours)
-                for s in recorded
-                if s.chained and not s.waits("on")
-            ]
+            [(s.work.taken, s.work.floor + _price(self.stock, s.work.left), s.ours) for s in fitted]
         )
         self.host = min((s.ours for s in recorded if s.waits("on")), default=0.0)
+        self.kinds = {kind for sample in fitted for kind in sample.shape.kinds}
 
-    def __call__(self, step: Work) -> tuple[float, float] | None:
-        """Stock and with fusedlib; None for a kind of block that no recorded model has."""
-        if ("MoE block" in step.taken and "MoE block" not in self.ours) or not self.ours:
-            return None
+    def lacks(self, shape: Shape) -> str | None:
+        """A part of this model that no recorded model has, and that rules a forecast out."""
+        missing = (kind for kind in shape.kinds if kind not in self.kinds)
+        return next(missing, None) if self.ours else "step on our kernels"
+
+    def __call__(self, step: Work) -> tuple[float, float]:
+        """Stock and with fusedlib."""
         shared = step.floor + _price(self.stock, step.left)
         stock, ours = (shared + _price(costs, step.taken) for costs in (self.stock, self.ours))
         return max(stock, self.host), max(ours, self.host)
@@ -186,8 +209,8 @@ def leave_one_out(recorded: Sequence[Sample]) -> list[LeftOut]:
         fit = Fit([sample for sample in recorded if sample.name != name])
         for sample in (s for s in recorded if s.name == name and s.chained):
             step, bandwidth = sample.point.step, sample.point.served.copy_bytes_per_us or 1
-            times = fit(work(sample.shape, step.batch, step.context, bandwidth))
-            forecast = times[0] / times[1] if times else None
+            stock, ours = fit(work(sample.shape, step.batch, step.context, bandwidth))
+            forecast = None if fit.lacks(sample.shape) else stock / ours
             rows.append(
                 LeftOut(name, step.batch, step.context, sample.stock / sample.ours, forecast)
             )

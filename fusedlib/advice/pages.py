@@ -23,7 +23,10 @@ def model_blocks(found: ModelFindings, engine: str) -> Iterator[Block]:
     if found.steps:
         columns = ["batch", "context", "byte floor, µs", "stock, µs", "fusedlib, µs", "speed-up"]
         yield Table([*columns, "range", "basis"], list(map(_step_row, found.steps)))
-        yield Caption(f"Time per output token (TPOT). {_basis(records)}")
+        timed = "Time per output token (TPOT)"
+        if found.tokens > 1:
+            timed = f"Time of a step that verifies {found.tokens} tokens of each sequence"
+        yield Caption(f"{timed}. {_basis(records)}")
         if found.gigabytes > (records.device.gigabytes or found.gigabytes):
             yield Paragraph(
                 f"The weights and the cache of batch {max(found.batches)} take "
@@ -105,7 +108,7 @@ def left_out_blocks(records: Records) -> list[Block]:
     close = sum(error <= 0.1 for error in errors)
     answer = f"{close} of {len(errors)} forecasts are within 10% of the recorded speed-up."
     if untested := len(rows) - len(errors):
-        answer += f" {untested} more points have none: with their model left out, no MoE remains."
+        answer += f" {untested} more points have none: no other model is of their kind."
     fit = records.fit
     costs = [
         [term, *(_cost(term, arm.get(term)) for arm in (fit.stock, fit.ours))] for term in fit.stock

@@ -19,6 +19,9 @@ def advise(
     ] = None,
     batches: Annotated[str, Option(help="Sequences that decode together.")] = "1,8,32",
     context: Annotated[int, Option(help="Tokens in each sequence.")] = 1024,
+    tokens: Annotated[
+        int, Option(help="Tokens of each sequence in a step: 1, plus its speculative drafts.")
+    ] = 1,
     tp: Annotated[int, Option("--tp", help="Tensor parallel size.")] = 1,
     engine: Annotated[str, Option(help="vllm or sglang.")] = "vllm",
     trace: Annotated[
@@ -43,7 +46,7 @@ def advise(
 
     found = advice.advise(
         model, device=device, batches=sizes, context=context, tensor_parallel=tp, engine=engine,
-        trace=trace or (), runs=runs or (),
+        tokens=tokens, trace=trace or (), runs=runs or (),
     )  # fmt: skip
     if as_json:
         print(json.dumps(found.to_json(), indent=2))

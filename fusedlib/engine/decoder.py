@@ -33,13 +33,16 @@ FAMILIES = (
 )
 
 
+def check_family(config: Any) -> None:
+    if config.model_type not in FAMILIES:
+        raise InputError(f"model: the engine runs {', '.join(FAMILIES)}, not {config.model_type}")
+
+
 def check_supported(config: Any, context: int, rows: int) -> None:
     """Refuse a model that this loop would run differently from transformers.
 
     rows: the positions that a slot holds, which is the context rounded up.
     """
-    if config.model_type not in FAMILIES:
-        raise InputError(f"model: the engine runs {', '.join(FAMILIES)}, not {config.model_type}")
     if config.hidden_act != "silu":
         raise InputError(f"model: the engine's activation is silu, not {config.hidden_act}")
     if context > (window := getattr(config, "sliding_window", None) or context):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from fusedlib.engine import checkpoint, shapes
 from fusedlib.engine.cache import entry_shape, has_flash
-from fusedlib.engine.decoder import Decoder, check_supported
+from fusedlib.engine.decoder import Decoder, check_family, check_supported
 from fusedlib.engine.runner import PREFILL_BUCKET
 from fusedlib.engine.weights import SCALINGS, Weights, available_bytes
 from fusedlib.errors import InputError, Unavailable
@@ -59,6 +59,7 @@ class LoadedModel:
         self.device = _check_device(device, dtype, chunk)
         self.slots, self.context, self.chunk = slots, context, chunk
         self.name, self.pretrained, config = _identify(model)
+        check_family(config)
         stored_quant = checkpoint.stored_quant(config)
         self.quant = (stored_quant or "fp8_per_token") if quant == "auto" else quant
         on_gpu = self.device.type == "cuda"

@@ -13,6 +13,10 @@ EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_expe
 TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 EPS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
 SHARE = ("partial_rotary_factor", "rotary_pct")
+_BETWEEN_FULL_LAYERS = {
+    "full_attention_interval": "linear_attention",
+    "sliding_window_pattern": "sliding_attention",
+}
 
 
 class Heads(NamedTuple):
@@ -27,6 +31,21 @@ class Latents(NamedTuple):
     key_value: int
     unrotated: int
     rotary: int
+
+
+class Delta(NamedTuple):
+    """A Gated DeltaNet layer's heads, the channels of one head, and its convolution's taps."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """Of the packed queries, keys and values, which the convolution runs over."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 class Layer(NamedTuple):
@@ -69,6 +88,23 @@ class Model(Fields):
     def latents(self) -> Latents | None:
         names = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
         return Latents(*map(self.size, names)) if self.get(names[0]) else None
+
+    @cached_property
+    def delta(self) -> Delta | None:
+        """The sizes of the `layers` whose attention is linear_attention, if there are any."""
+        if not self.get("linear_num_key_heads"):
+            return None
+        if all(layer.attention != "linear_attention" for layer in self.layers):
+            return None
+        heads = ("linear_num_key_heads", "linear_num_value_heads")
+        sizes = ("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim")
+        keys, values = (per_rank(name, self.size(name), self.ranks) for name in heads)
+        return Delta(keys, values, *map(self.size, sizes))
+
+    @property
+    def sinks(self) -> bool:
+        """Whether each query head has a learned logit that joins its softmax."""
+        return self.trait("projections").get("sinks", False)
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -172,7 +208,7 @@ class Model(Fields):
         self.trait("layers")
         slides = self.get("sliding_window") and self.get("use_sliding_window") is not False
         usual = "sliding_attention" if slides else "full_attention"
-        kinds = self._each_layer("layer_types") or [usual] * self.size("num_hidden_layers")
+        kinds = self._layer_types() or [usual] * self.size("num_hidden_layers")
         for kind in kinds:
             if kind not in ("full_attention", "sliding_attention", "linear_attention"):
                 raise InputError(f"{self.source}: fusedlib cannot count the bytes of {kind!r}")
@@ -189,14 +225,26 @@ class Model(Fields):
             case "wide heads":
                 return self.heads.width * self.size("num_attention_heads") != self.hidden
             case "sliding layers":
-                return "sliding_attention" in self._each_layer("layer_types")
+                return "sliding_attention" in self._layer_types()
             case "q_lora_rank" | "sliding_window":
                 return bool(self.get(name))
         return super().setting(name)
 
-    def _routed(self) -> list[bool]:
+    def _layer_types(self) -> list[str]:
+        """A config may say only that every nth layer has full attention."""
+        for name, other in _BETWEEN_FULL_LAYERS.items():
+            if self.get(name) and not self.written.get("layer_types"):
+                places = range(1, self._layer_count() + 1)
+                return [other if place % self.size(name) else "full_attention" for place in places]
+        return self._each_layer("layer_types")
+
+    def _layer_count(self) -> int:
         if (count := self.size("num_hidden_layers")) > MAX_LAYERS:
             raise self._wrong(("num_hidden_layers",), f"at most {MAX_LAYERS}")
+        return count
+
+    def _routed(self) -> list[bool]:
+        count = self._layer_count()
         if not self.experts:
             return [False] * count
         if kinds := self._each_layer("mlp_layer_types"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 
 from fusedlib.errors import InputError
-from fusedlib.models.model import EXPERTS, TOP_K, Layer, Model, per_rank
+from fusedlib.models.model import EXPERTS, TOP_K, Layer, Model
 from fusedlib.models.quantization import quantization
 
 ITEMSIZE = 2
@@ -12,15 +12,21 @@ ITEMSIZE = 2
 
 
 def step_bytes(
-    model: Model, batch: int, context: int, experts: float | None = None, cache_itemsize: int = 2
+    model: Model,
+    batch: int,
+    context: int,
+    experts: float | None = None,
+    cache_itemsize: int = 2,
+    tokens: int = 1,
 ) -> dict[str, int]:
     """Each weight and cache row once, by kernel class: gemm, experts, attention and head.
 
     `experts` is the number of distinct experts that a layer's tokens choose; by default, what
-    uniform routing gives. Activations, norms and biases are too small to count.
+    uniform routing gives. `tokens` are those of each request, which are several in a speculative
+    verify step. Activations, norms, biases and sinks are too small to count.
     """
     stored = quantization(model.config, model.source)
-    used = distinct_experts(model, batch) if experts is None else experts
+    used = distinct_experts(model, batch * tokens) if experts is None else experts
     found = dict.fromkeys(("gemm", "experts", "attention"), 0.0)
     for index, layer in enumerate(model.layers):
         for module, count in weights(model, layer):
@@ -32,16 +38,16 @@ def step_bytes(
                 found["experts"] += size * used / model.experts
             else:
                 found["gemm"] += size
-        found["attention"] += batch * _cache_bytes(model, layer, context, cache_itemsize)
+        found["attention"] += batch * _cache_bytes(model, layer, context, cache_itemsize, tokens)
     found["head"] = -(-model.size("vocab_size") // model.ranks) * model.hidden * ITEMSIZE
     return {kind: round(size) for kind, size in found.items()}
 
 
-def distinct_experts(model: Model, batch: int) -> float:
+def distinct_experts(model: Model, tokens: int) -> float:
     """The expected number in a layer, if each token picks its experts at random."""
     if not model.experts:
         return 0
-    return model.experts * (1 - max(1 - model.size(*TOP_K) / model.experts, 0) ** batch)
+    return model.experts * (1 - max(1 - model.size(*TOP_K) / model.experts, 0) ** tokens)
 
 
 def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:
@@ -50,8 +56,11 @@ def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:
     if model.count(*EXPERTS) == 1:
         raise InputError(f"{model.source}: fusedlib cannot count a mixture of one expert")
     if layer.attention == "linear_attention":
-        heads, keys, values = _gated_delta(model)
-        yield "linear_attn.out_proj", (2 * keys + 3 * values + 2 * heads) * hidden
+        if not (delta := model.delta):
+            raise model.lacks("Gated DeltaNet", "its linear attention is of another kind")
+        gate_and_output = 2 * delta.value_heads * delta.value_dim
+        yield "linear_attn.out_proj", (delta.channels + gate_and_output) * hidden
+        yield "linear_attn.in_proj_a", 2 * delta.value_heads * hidden
     else:
         count = sum(map(prod, model.projections.values()))
         if latents := model.latents:
@@ -70,24 +79,21 @@ def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:
     )
     copies = model.count("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
     copies = model.trait("layers").get("shared", copies)
-    yield "mlp.shared_experts.down_proj", 3 * hidden * (shared // model.ranks or copies * width)
+    name = "shared_expert" if model.get("shared_expert_intermediate_size") else "shared_experts"
+    yield f"mlp.{name}.down_proj", 3 * hidden * (shared // model.ranks or copies * width)
 
 
-def _cache_bytes(model: Model, layer: Layer, context: int, itemsize: int) -> int:
-    if layer.attention == "linear_attention":  # a float32 state, read and written
-        return 2 * 4 * _gated_delta(model)[2] * model.size("linear_key_head_dim")
+def _cache_bytes(model: Model, layer: Layer, context: int, itemsize: int, tokens: int) -> int:
+    """One request's. Its tokens share what they read."""
+    if layer.attention == "linear_attention" and (delta := model.delta):
+        wide = model.written.get("mamba_ssm_dtype") not in ("bfloat16", "float16")
+        state = delta.value_heads * delta.key_dim * delta.value_dim * (4 if wide else ITEMSIZE)
+        history = delta.channels * (delta.conv_width - 1) * ITEMSIZE
+        # A state is written after each token, since any draft may be the last one accepted.
+        return (1 + tokens) * state + 2 * history
     if layer.attention == "sliding_attention":
         context = min(context, model.count("sliding_window") or context)
+    rows = context + tokens - 1
     if latents := model.latents:
-        return context * (latents.key_value + latents.rotary) * itemsize
-    return context * 2 * model.heads.key * model.heads.width * itemsize
-
-
-def _gated_delta(model: Model) -> tuple[int, int, int]:
-    """A Gated DeltaNet layer's value heads, and the widths of all its keys and all its values."""
-    keys, values = (
-        per_rank(name, model.size(name), model.ranks)
-        for name in ("linear_num_key_heads", "linear_num_value_heads")
-    )
-    widths = model.size("linear_key_head_dim"), model.size("linear_value_head_dim")
-    return values, keys * widths[0], values * widths[1]
+        return rows * (latents.key_value + latents.rotary) * itemsize
+    return rows * 2 * model.heads.key * model.heads.width * itemsize

@@ -77,6 +77,8 @@ def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served,
         ("Qwen3-8B", ALL, {"engine": "sglang"}, "no model is recorded"),
         ("Qwen3-32B", DENSE[:2], {}, "fewer than 3"),
         ("Qwen3-235B", DENSE, {}, "no MoE"),
+        ("DeepSeek-V2-Lite", ALL, {}, "no MLA"),
+        ("Qwen3-8B", ALL, {"tokens": 4, "batches": [1, 8]}, "no verify step"),
     ],
 )
 def test_without_runs_to_go_by_there_is_a_floor_and_no_forecast(
@@ -145,6 +147,7 @@ def test_the_commands_name_the_folder_and_parse(changed, options):
         ({"model": None}, "give a model"),
         ({"device": "H2000"}, "device: 'H2000' is none of"),
         ({"batches": [0]}, "batches must be"),
+        ({"tokens": 0}, "tokens must be"),
         ({"context": 1.5}, "context must be"),
         ({"tensor_parallel": 5}, "does not divide num_attention_heads"),
         ({"engine": "trt"}, "engine must be"),

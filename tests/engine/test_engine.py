@@ -26,6 +26,8 @@ BILLIONS = {
     "Qwen3-32B": 32.8,
     "Qwen3-235B": 235,
     "Qwen3-Coder-480B": 480,
+    "Qwen3.5-35B-A3B-FP8": 34.7,  # without its vision tower and its draft layer
+    "gpt-oss-20b": 20.9,
 }
 
 
@@ -34,6 +36,15 @@ def test_named_shapes_have_the_models_parameter_count(name):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(model_config(name))
     assert model.num_parameters() / 1e9 == pytest.approx(BILLIONS[name], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("Qwen3.5-35B-A3B-FP8", "not qwen3_5_moe_text"), ("gpt-oss-20b", "not gpt_oss")],
+)
+def test_named_shapes_that_the_engine_cannot_compute_are_refused_by_their_type(name, cause):
+    with pytest.raises(InputError, match=cause):
+        Engine(name)
 
 
 def test_one_rank_of_glm_has_twelve_query_heads_and_one_key_head():

@@ -89,7 +89,8 @@ class Shapes:
                 block.o_proj.weight.shape == last and self.readers(block, hidden) == first[0]
                 for block in blocks
             ):
-                return {"gated": gated}
+                sinks = any("sink" in name for name in blocks[0].state_dict())
+                return {"gated": gated} | ({"sinks": True} if sinks else {})
         return None
 
     @staticmethod

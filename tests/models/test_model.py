@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 from importlib import import_module
@@ -167,6 +168,34 @@ def test_a_steps_bytes_follow_the_format_the_cache_and_the_experts():
     assert step_bytes(moe, 1, 1)["experts"] == 8 * expert
     assert step_bytes(moe, 2, 1)["experts"] == 15.5 * expert
     assert step_bytes(moe, 2, 1, experts=9)["experts"] == 9 * expert
+
+
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize(
+    "fields", [{}, {"full_attention_interval": 5, "sliding_window_pattern": 5}]
+)
+def test_layers_alternate_as_in_transformers_at_any_depth(wrapper, fields):
+    config = {"model_type": wrapper, "text_config": {"num_hidden_layers": 62} | fields}
+    theirs = transformers.AutoConfig.for_model(**copy.deepcopy(config)).text_config
+    assert [layer.attention for layer in Model(config).layers] == theirs.layer_types
+    assert (Model(config).delta is None) == (wrapper == "gemma3")
+
+
+def test_a_hybrid_step_reads_its_state_once_and_writes_it_for_each_token():
+    model = Model("Qwen3.5-35B-A3B-FP8")
+    assert Model(model.config, 2).delta == (8, 16, 128, 128, 4)
+    state, history, row = 32 * 128 * 128 * 4, 8192 * 3 * 2, 2 * 2 * 256 * 2
+    plain, verify = step_bytes(model, 3, 1000), step_bytes(model, 3, 1000, tokens=4)
+    assert plain["attention"] == 3 * (30 * (2 * state + 2 * history) + 10 * 1000 * row)
+    assert verify["attention"] == 3 * (30 * (5 * state + 2 * history) + 10 * 1003 * row)
+    assert verify["experts"] == step_bytes(model, 12, 1000)["experts"]
+    assert (verify["gemm"], verify["head"]) == (plain["gemm"], plain["head"])
+
+
+@pytest.mark.parametrize(("name", "us"), [("Qwen3.5-35B-A3B-FP8", 840), ("gpt-oss-20b", 870)])
+def test_the_floors_of_the_hybrid_and_the_mxfp4_model_on_an_h200(name, us):
+    assert sum(step_bytes(Model(name), 1, 1024).values()) / 4.3e6 == pytest.approx(us, rel=0.01)
+    assert Model(name).sinks == (name == "gpt-oss-20b")
 
 
 def test_a_mixture_of_one_expert_is_not_counted_as_a_dense_model():

@@ -60,6 +60,8 @@ def test_what_is_accepted_has_the_sizes_that_transformers_builds(tools, kind):
             assert getattr(shapes, part)() == ours.trait(part), part
         if "layers" in found:
             assert probe.our_sizes(ours) == probe.sizes(model)
+            kinds = [layer.attention for layer in found["layers"]]
+            assert kinds == (vars(model.config).get("layer_types") or kinds)
         if "routing" in found:
             routed = [p for name, p in model.named_parameters() if ".experts." in name]
             assert {len(weight) for weight in routed} == {found["routing"]["experts"]}

@@ -34,7 +34,8 @@ TINY = {
     "kv_lora_rank": 48, "q_lora_rank": 56, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8,
     "v_head_dim": 20, "sliding_window": 16,
     "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8, "linear_value_head_dim": 12,
+    "linear_key_head_dim": 8, "linear_value_head_dim": 12, "linear_conv_kernel_dim": 5,
+    "full_attention_interval": 3, "sliding_window_pattern": 3,
     **dict.fromkeys(EXPERTS, 12), **dict.fromkeys(TOP_K, 3), **dict.fromkeys(EPS, 0.03),
 }  # fmt: skip
 """The fields that fusedlib reads, each with a value that no other size could stand in for."""
