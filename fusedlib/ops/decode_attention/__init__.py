@@ -1,4 +1,4 @@
-"""Attention of one new token a sequence over a paged KV cache."""
+"""Attention of each sequence's newest tokens over a paged KV cache."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from fusedlib.arguments import (
     check_rows,
     check_scalar_tensor,
     check_tensor,
+    count,
     flag,
     number,
 )
@@ -24,6 +25,7 @@ from fusedlib.ops.rope import check_table
 from fusedlib.reference.formats import FP8
 
 HEAD_DIMS = range(16, 257, 2)
+MOST_TOKENS_EACH = 8
 
 
 @op(mutates=("key_cache", "value_cache"))
@@ -45,6 +47,11 @@ def decode_attention(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     eps: float = 1e-6,
+    gemma: bool = False,
+    tokens_each: int = 1,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    gate: Tensor | None = None,
     constant: bool = False,
     backend: str = "auto",
 ) -> Tensor:
@@ -57,7 +64,12 @@ def decode_attention(
     scale: multiplies the scores. The default is head_dim ** -0.5.
     k, v: [sequences, kv_heads, head_dim]. They are first cached as token `lengths - 1`.
     positions, table, style: first rotate q and k, as `rope` does.
-    q_weight, k_weight, eps: before that, RMS-normalise each head of q and k.
+    q_weight, k_weight, eps, gemma: before that, RMS-normalise each head of q and k.
+    tokens_each: up to 8 for a speculative verify step. q, k, v, positions and gate then have so
+        many adjacent rows for each sequence, which are its last tokens. None sees a later one.
+    window: a query sees only so many tokens, counting its own. Earlier blocks are never read.
+    sinks: [heads]. A further score in each softmax, which has no value.
+    gate: shaped like q. The output is multiplied by its sigmoid.
     constant: a promise that no kernel of this step writes the block table, lengths, positions or
         earlier tokens. The kernel then loads them while the one before it is still running.
 
@@ -65,10 +77,12 @@ def decode_attention(
     """
     _check_caches(q, key_cache, value_cache, k_scale=k_scale, v_scale=v_scale)
     rows, _, head_dim = q.shape
+    sequences = _sequences(rows, tokens_each, k)
     check_rows("block_table", block_table, (torch.int32,), q.device)
-    if block_table.dim() != 2 or block_table.shape[0] != rows:
-        raise InputError(f"block_table must be [{rows}, max_blocks]; got {list(block_table.shape)}")
-    _check_vector("lengths", lengths, (torch.int32,), q)
+    if block_table.dim() != 2 or block_table.shape[0] != sequences:
+        got = list(block_table.shape)
+        raise InputError(f"block_table must be [{sequences}, max_blocks]; got {got}")
+    _check_vector("lengths", lengths, (torch.int32,), block_table)
     if _together(k=k, v=v):
         for name, new, cache in (("k", k, key_cache), ("v", v, value_cache)):
             check_rows(name, new, (q.dtype,), q.device, (rows, *cache.shape[2:]))
@@ -83,10 +97,16 @@ def decode_attention(
         for name, weight in (("q_weight", q_weight), ("k_weight", k_weight)):
             if weight is not None:
                 check_rows(name, weight, FLOATS, q.device, (head_dim,))
+    if sinks is not None:
+        check_rows("sinks", sinks, FLOATS, q.device, q.shape[1:2])
+    if gate is not None:
+        check_rows("gate", gate, (q.dtype,), q.device, q.shape)
+    if window is not None:
+        count("window", window, 1)
 
     tensors: dict[str, Any] = {
         "k_scale": k_scale, "v_scale": v_scale, "k": k, "v": v, "positions": positions,
-        "table": table, "q_weight": q_weight, "k_weight": k_weight,
+        "table": table, "q_weight": q_weight, "k_weight": k_weight, "sinks": sinks, "gate": gate,
     }  # fmt: skip
     if backend == SHAPES:
         return q.new_empty(q.shape)
@@ -95,12 +115,24 @@ def decode_attention(
         check_apart(caches, q=q, block_table=block_table, lengths=lengths, **tensors)
     if q.is_cpu:
         check_positive(k_scale=k_scale, v_scale=v_scale)
-        _check_ranges(key_cache, block_table, lengths, positions, table)
+        _check_ranges(key_cache, block_table, lengths, positions, table, tokens_each, window)
     return implementation("decode_attention", backend, q.device)(
         q, key_cache, value_cache, block_table, lengths,
         scale=head_dim**-0.5 if scale is None else number("scale", scale), style=style,
-        eps=number("eps", eps, 0), constant=flag("constant", constant), **tensors,
+        eps=number("eps", eps, 0), gemma=flag("gemma", gemma), tokens_each=tokens_each,
+        window=window, constant=flag("constant", constant), **tensors,
     )  # fmt: skip
+
+
+def _sequences(rows: int, tokens_each: int, k: Tensor | None) -> int:
+    if count("tokens_each", tokens_each, 1) > MOST_TOKENS_EACH or rows % tokens_each:
+        raise InputError(
+            f"tokens_each must be at most {MOST_TOKENS_EACH} and divide q's {rows} rows; "
+            f"got {tokens_each}"
+        )
+    if tokens_each > 1 and k is None:
+        raise InputError("tokens_each above 1 needs this step's k and v")
+    return rows // tokens_each
 
 
 def _check_caches(q: Tensor, key_cache: Tensor, value_cache: Tensor, **scales: Any) -> None:
@@ -128,10 +160,10 @@ def _check_caches(q: Tensor, key_cache: Tensor, value_cache: Tensor, **scales: A
             raise InputError(f"{name} applies to an FP8 cache only; got one of {key_cache.dtype}")
 
 
-def _check_vector(name: str, value: Any, dtypes: tuple[torch.dtype, ...], q: Tensor) -> None:
-    """One entry a sequence, adjacent in memory."""
-    check_tensor(name, value, dtypes, q.device, q.shape[:1])
-    if q.shape[0]:
+def _check_vector(name: str, value: Any, dtypes: tuple[torch.dtype, ...], rows: Tensor) -> None:
+    """One entry for each of `rows`, adjacent in memory."""
+    check_tensor(name, value, dtypes, rows.device, rows.shape[:1])
+    if rows.shape[0]:
         check_rows(name, value, dtypes)
 
 
@@ -149,16 +181,23 @@ def _check_ranges(
     lengths: Tensor,
     positions: Tensor | None,
     table: Tensor | None,
+    tokens_each: int,
+    window: int | None,
 ) -> None:
-    """Padding rows, and the blocks past a sequence's end, may hold anything."""
+    """Padding rows, and blocks past a sequence's end or before its window, may hold anything."""
     blocks, block_size = cache.shape[:2]
-    in_use = torch.arange(block_table.shape[1]) * block_size < lengths[:, None]
+    starts = torch.arange(block_table.shape[1]) * block_size
+    in_use = starts < lengths[:, None]
+    if window is not None:
+        in_use &= starts + block_size > lengths[:, None] - tokens_each + 1 - window
+    if len(short := lengths[(lengths > 0) & (lengths < tokens_each)]):
+        raise InputError(f"lengths holds {short[0]}, but counts the {tokens_each} new tokens too")
     limits = [
         ("lengths", lengths, block_table.shape[1] * block_size),
         ("block_table", block_table[in_use], blocks - 1),
     ]
     if positions is not None and table is not None:
-        limits.append(("positions", positions[lengths > 0], len(table) - 1))
+        limits.append(("positions", positions.view(-1, tokens_each)[lengths > 0], len(table) - 1))
     for name, values, most in limits:
         if len(outside := values[(values < 0) | (values > most)]):
             raise InputError(f"{name} holds {outside[0]}, outside 0 to {most}")

@@ -22,7 +22,12 @@ class HeadsPlan(Plan):
     neox: bool
     page: int
     appends: bool
-    """The last token of each sequence is not in the cache yet."""
+    """The last tokens of each sequence are not in the cache yet."""
+    tokens: int
+    """Queries per sequence."""
+    window: int
+    """Keys that a query sees, with its own; 0 for all."""
+    gemma: bool
     constant: bool
     """Lengths, pages, positions and cached rows may be loaded before the wait."""
     sequences: int
@@ -38,8 +43,14 @@ class HeadsPlan(Plan):
 
 
 @block
+def in_sight(length: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """How many of a sequence's last keys any of its queries sees."""
+    return tl.minimum(length, P.window + P.tokens - 1) if P.window else length
+
+
+@block
 def worthwhile(parts: tl.tensor, length: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.minimum(parts, length // P.least_keys), 1)
+    return tl.maximum(tl.minimum(parts, in_sight(length, P) // P.least_keys), 1)
 
 
 @block
@@ -47,7 +58,7 @@ def parts_by_length(lengths_ptr: tl.tensor, sequences: tl.tensor, P: tl.constexp
     """Each sequence's first part, and how many it has. Rounding adds less than one to each."""
     index = tl.arange(0, P.sequences)
     lengths = tl.load(lengths_ptr + index, index < sequences, 0)
-    sizes = tl.cdiv(lengths, 16)  # which keeps the products below within 32 bits
+    sizes = tl.cdiv(in_sight(lengths, P), 16)  # which keeps the products below within 32 bits
     total = tl.maximum(tl.sum(sizes, 0), 1)
     counts = (sizes * (P.parts * sequences) + total // 2) // total
     counts = tl.where(lengths > 0, worthwhile(counts, lengths, P), 0)
@@ -86,6 +97,12 @@ def partner_of(channel: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @block
+def norm_factor(pointer: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    weight = tl.load(pointer, mask, 0.0).to(tl.float32)
+    return weight + 1.0 if P.gemma else weight
+
+
+@block
 def head_factors(
     weight_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -101,13 +118,13 @@ def head_factors(
     own = tl.full(channel.shape, 1.0, tl.float32)
     other = own
     if weight_ptr is not None:
-        own = tl.load(weight_ptr + channel, inside, 0.0).to(tl.float32)
+        own = norm_factor(weight_ptr + channel, inside, P)
     if table_ptr is not None:
         HALF: tl.constexpr = P.rotary // 2
         turned = channel < P.rotary
         angle_ptr = table_ptr + table_row + (channel % HALF if P.neox else channel // 2)
         if weight_ptr is not None:
-            other = tl.load(weight_ptr + partner_of(channel, P), turned, 0.0).to(tl.float32)
+            other = norm_factor(weight_ptr + partner_of(channel, P), turned, P)
         sine = tl.load(angle_ptr + HALF, turned, 0.0).to(tl.float32)
         own *= tl.load(angle_ptr, turned, 1.0).to(tl.float32)
         other *= tl.where(channel < HALF if P.neox else channel % 2 == 0, -sine, sine)

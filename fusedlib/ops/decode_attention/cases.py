@@ -19,6 +19,7 @@ from fusedlib.reference.formats import FP8, Format
 
 _CACHES = ("key_cache", "value_cache")
 _NEW = ("k", "v", "k_weight")
+_GATED: dict[str, Any] = {"norm": True, "gemma": True, "gated": True}
 
 
 def make_inputs(
@@ -38,6 +39,8 @@ def make_inputs(
     fp8: torch.dtype | None = None,
     ragged: bool = False,
     padding: bool = False,
+    sinks: bool = False,
+    gated: bool = False,
     **options: Any,
 ) -> Inputs:
     """Sequences of `context` tokens, in blocks that lie scattered through the cache.
@@ -46,6 +49,7 @@ def make_inputs(
     ragged: lengths differ, and whatever no sequence holds is NaN.
     padding: every third row has length 0, and a position outside the table.
     """
+    rows, window = options.get("tokens_each", 1), options.get("window")
     random = partial(torch.randn, dtype=dtype, device=device)
     each = -(-context // block_size)
     blocks = tokens * each + 1
@@ -61,20 +65,25 @@ def make_inputs(
         edges = torch.tensor([context, block_size + 1, 1, block_size], device=device)
         lengths = torch.cat(
             [edges.clamp(max=context), (torch.rand_like(lengths.float()) * context).long() + 1]
-        )[:tokens]
+        )[:tokens].clamp(min=rows)
     if padding:
         lengths[1::3] = 0
     if ragged:
         places = torch.arange(each * block_size, device=device).view(each, block_size)
         unused = torch.ones(blocks, block_size, dtype=torch.bool, device=device)
-        unused[block_table] = places >= lengths[:, None, None] - int(new)
+        cached = lengths[:, None, None] - rows * new
+        passed = places < lengths[:, None, None] - rows + 1 - (window or context)
+        unused[block_table] = passed | (places >= cached)
         both.masked_fill_(unused[..., None, None], torch.nan)
-        block_table.masked_fill_(places[:, 0] >= lengths[:, None], 0)
+        block_table.masked_fill_(passed.all(2) | (places[:, 0] >= lengths[:, None]), 0)
 
-    counts = [q_heads, kv_heads, kv_heads]
-    inputs: Inputs = dict(
-        zip("qkv", random(tokens, sum(counts), head_dim).split(counts, 1), strict=True)
-    )
+    counts = [q_heads * (1 + gated), kv_heads, kv_heads]
+    q, k, v = random(tokens * rows, sum(counts), head_dim).split(counts, 1)
+    inputs: Inputs = {"q": q[:, :: 1 + gated], "k": k, "v": v}
+    if gated:
+        inputs["gate"] = q[:, 1::2]
+    if sinks:
+        inputs["sinks"] = random(q_heads).mul_(2).add_(3)
     if fp8:  # the largest new values saturate
         both = both.mul_(32).to(fp8)
         for name in ("k_scale", "v_scale"):
@@ -82,8 +91,8 @@ def make_inputs(
     inputs |= dict(zip(_CACHES, both, strict=True))
     inputs |= {"block_table": block_table.int(), "lengths": lengths.int()}
     if rotary_dim:
-        inputs |= angles(tokens, device, rotary_dim, 1e6)
-        inputs["positions"].masked_fill_(lengths == 0, -(2**40))
+        inputs |= angles(tokens * rows, device, rotary_dim, 1e6)
+        inputs["positions"].view(tokens, rows).masked_fill_(lengths[:, None] == 0, -(2**40))
     if norm:
         inputs |= {name: norm_weight(head_dim, dtype, device) for name in ("q_weight", "k_weight")}
     return {name: x for name, x in inputs.items() if new or name not in _NEW} | options
@@ -100,8 +109,10 @@ def attend_in_pytorch(**inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def least_bytes(q: Tensor, key_cache: Tensor, block_table: Tensor, **inputs: Any) -> int:
     """For sequences that fill their blocks, as those of the timed cases do."""
-    cached = 2 * block_table.numel() * nbytes(key_cache[0])
-    small = nbytes(block_table, *map(inputs.get, (*_NEW, "q_weight", "lengths")))
+    context = block_table.shape[1] * key_cache.shape[1]
+    seen = min(context, inputs.get("window", context))
+    cached = 2 * len(block_table) * seen * nbytes(key_cache[0, 0])
+    small = nbytes(block_table, *map(inputs.get, (*_NEW, "q_weight", "lengths", "sinks", "gate")))
     rotary = angle_bytes(inputs["positions"], inputs["table"]) if "table" in inputs else 0
     return cached + 2 * nbytes(q) + small + rotary
 
@@ -116,15 +127,24 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
         yield from wrong
         return
     yield from _judge_caches(caches, inputs)
-    given = {name: x for name, x in inputs.items() if name not in _NEW} | caches
+    given = _token_by_token({name: x for name, x in inputs.items() if name not in _NEW} | caches)
     want = reference.decode_attention(**given, precision=torch.float64)
     yield from judge_sums(out, want, _allowed(want, given), "rounded scores and probabilities")
+
+
+def _token_by_token(inputs: Inputs) -> Inputs:
+    """A verify step as plain decoding: each token is a sequence that ends with it."""
+    each, lengths = inputs.get("tokens_each", 1), inputs["lengths"]
+    ends = lengths[:, None] + torch.arange(1 - each, 1, device=lengths.device)
+    table = inputs["block_table"].repeat_interleave(each, 0)
+    return inputs | {"block_table": table, "lengths": ends.flatten().clamp(0), "tokens_each": 1}
 
 
 def _prepared(name: str, inputs: Inputs) -> Tensor:
     return reference.prepare(
         inputs[name], inputs.get(f"{name}_weight"), inputs.get("eps", 1e-6),
-        inputs.get("positions"), inputs.get("table"), inputs.get("style", "neox"), torch.float64,
+        inputs.get("gemma", False), inputs.get("positions"), inputs.get("table"),
+        inputs.get("style", "neox"), torch.float64,
     )  # fmt: skip
 
 
@@ -132,8 +152,9 @@ def _judge_caches(got: Inputs, inputs: Inputs) -> Iterator[judges.Finding]:
     """They hold exactly v and all that they held before, and k within its roundings."""
     keys, values = (inputs[name].clone() for name in _CACHES)
     if "k" in inputs:
-        live, size = inputs["lengths"] > 0, keys.shape[1]
-        slots = reference.last_slots(inputs["block_table"], inputs["lengths"], size)
+        plain, size = _token_by_token(inputs), keys.shape[1]
+        slots = reference.last_slots(plain["block_table"], plain["lengths"], size)
+        live = slots >= 0
         write_cache(values, inputs["v"], slots, inputs.get("v_scale"), torch.float32)
         place, k = (slots[live] // size, slots[live] % size), _prepared("k", inputs)[live]
         cached = got["key_cache"][place]
@@ -159,17 +180,18 @@ def _allowed(want: Tensor, inputs: Inputs) -> Tensor:
     queries = _prepared("q", inputs).double().unflatten(1, (kv_heads, -1)) * scale
     spread = SPREAD * judges.roundoff(want.dtype)
     allowed = torch.zeros_like(want, dtype=torch.float64)
-    for row, length in enumerate(inputs["lengths"].tolist()):
+    table, lengths = inputs["block_table"], inputs["lengths"]
+    for row, blocks, seen in reference.sights(table, lengths, 1, inputs.get("window")):
         keys, values = (
-            reference.read_cache(
-                inputs[name], inputs["block_table"][row], length, inputs.get(scale), torch.float64
-            )
+            reference.read_cache(inputs[name], blocks, seen, inputs.get(scale), torch.float64)
             for name, scale in zip(_CACHES, ("k_scale", "v_scale"), strict=True)
         )
-        logs = (queries[row] @ keys.mT).log_softmax(-1)
+        logs = reference.log_weights(queries[row] @ keys.mT, inputs.get("sinks"))
         moved = spread * (queries[row].square() @ keys.square().mT).sqrt()
         errors = ((logs + moved).clamp(max=0).exp() - logs.exp()).hypot(spread * logs.exp())
         in_values = (errors.square() @ values.square()).sqrt().flatten(0, 1)
+        if "gate" in inputs:
+            in_values *= inputs["gate"][row].double().sigmoid()
         in_total = errors.norm(dim=-1).view(-1, 1) * want[row].double().abs()
         allowed[row] = in_values.hypot(in_total)
     return allowed
@@ -204,6 +226,9 @@ FUSION = Fusion(
         _case("Qwen3-30B-A3B", 32, 4, norm=True),
         _case("Llama-3.1-8B", 32, 8, "FP8 cache", fp8=torch.float8_e4m3fn),
         _case("Qwen3-8B", 32, 8, "8k context", norm=True, context=8192),
+        _case("Qwen3.5-35B-A3B", 16, 2, head_dim=256, rotary_dim=64, **_GATED),
+        _case("gpt-oss-20b", 64, 8, "window", head_dim=64, rotary_dim=64, window=128, sinks=True),
+        _case("Qwen3-30B-A3B", 32, 4, "verify 4 tokens", norm=True, tokens_each=4),
     ],
     variants=[
         _small("packed, QK-norm, padding", 4, 2, 128, norm=True, padding=True, context=300),
@@ -222,6 +247,10 @@ FUSION = Fusion(
         _small("FP8 cache", 5, 1, 256, fp8=torch.float8_e4m3fn, rotary_dim=64, norm=True),
         _small("fnuz, no RoPE", 20, 1, 16, fp8=torch.float8_e4m3fnuz, rotary_dim=0, block_size=256),
         _small("nothing to cache", 2, 1, 32, new=False, norm=True, padding=True, block_size=32),
+        _small("window, sinks, gate", 4, 2, 64, window=21, sinks=True, padding=True, **_GATED),
+        _small(
+            "verify", 12, 1, 32, tokens_each=3, window=40, padding=True, fp8=torch.float8_e4m3fn
+        ),
     ],
     large=True,
     cases_for=cases_for,

@@ -1,21 +1,23 @@
 """Paged decode attention in two launches: the cached keys, then the new token and the merge."""
 
-import math
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from fusedlib.kernels.launch import Release, bucket, launch, row_stride, schedule
 from fusedlib.kernels.quant_blocks import fp8_fields
 from fusedlib.kernels.target import target
 from fusedlib.ops.decode_attention.cached import CachedPlan, cached_kernel
-from fusedlib.ops.decode_attention.finish import FinishPlan, finish_kernel
+from fusedlib.ops.decode_attention.finish import LOG2_E, FinishPlan, finish_kernel
 from fusedlib.reference.formats import FP8, Format
 
 _MOST_BALANCED = 256
 """Every program reads every length to find its share, which more sequences would make slow."""
+_QUERY_TILE = 4096
+"""The most queries times channels that a verify step's program holds in its registers."""
 
 
 class Split(NamedTuple):
@@ -60,10 +62,22 @@ def plan(
     neox: bool,
     appends: bool,
     constant: bool,
+    tokens: int,
+    window: int,
+    gemma: bool,
 ) -> tuple[CachedPlan, FinishPlan]:
     page, key_heads, width = cache_shape
     tile_width = max(bucket(width), 16)
-    s = split(device, sequences * key_heads, tile_width * max(dtype.itemsize, 2))
+    queries = tokens * heads // key_heads
+    tile_heads = max(bucket(queries), 16)
+    if tokens > 1:
+        tile_heads = min(tile_heads, _QUERY_TILE // tile_width, 32)
+    head_tiles = triton.cdiv(queries, tile_heads)
+    s = split(device, sequences * key_heads * head_tiles, tile_width * max(dtype.itemsize, 2))
+    if tile_heads * tile_width >= _QUERY_TILE:
+        s = s._replace(warps=max(s.warps, 4))
+    if window:
+        s = s._replace(parts=min(s.parts, triton.cdiv(window, s.least_keys)))
     format = Format("fp8_static", fp8_dtype=dtype) if dtype in FP8 else Format("fp8_static")
     common: dict[str, Any] = fp8_fields(device, format) | {
         "key_heads": key_heads,
@@ -74,6 +88,9 @@ def plan(
         "neox": neox,
         "page": page,
         "appends": appends,
+        "tokens": tokens,
+        "window": window,
+        "gemma": gemma,
         "constant": constant,
         "sequences": max(sequences, 32),
         "parts": s.parts,
@@ -83,7 +100,8 @@ def plan(
     cached = CachedPlan(
         **schedule(device, s.warps, s.release, prefetch=False),
         **common,
-        tile_heads=max(bucket(heads // key_heads), 16),
+        tile_heads=tile_heads,
+        head_tiles=head_tiles,
         tile_keys=s.tile_keys,
         stages=s.stages,
     )
@@ -109,31 +127,38 @@ def decode_attention(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
+    gemma: bool,
+    tokens_each: int,
+    window: int | None,
+    sinks: Tensor | None,
+    gate: Tensor | None,
     constant: bool,
 ) -> Tensor:
-    sequences, heads, width = q.shape
+    sequences, (_, heads, width) = len(lengths), q.shape
     cached, finish = plan(
         q.device, bucket(sequences), heads, key_cache.shape[1:], key_cache.dtype,
         0 if table is None else table.shape[1], style == "neox", k is not None, constant,
+        tokens_each, window or 0, gemma,
     )  # fmt: skip
     places = sequences * (cached.parts + cached.balanced)
-    means = q.new_empty(places, heads, width, dtype=torch.float32)
-    log_sums, out = means.new_empty(places, heads), q.new_empty(q.shape)
+    means = q.new_empty(places, tokens_each * heads, width, dtype=torch.float32)
+    log_sums, out = means.new_empty(means.shape[:2]), q.new_empty(q.shape)
+    factors = (positions, table, q_weight)
     paged = (key_cache, value_cache, block_table, lengths, k_scale)
     strides = (key_cache.stride()[:3], value_cache.stride()[:3], block_table.stride(0))
-    rest = (*strides, row_stride(table), sequences, eps, scale * math.log2(math.e))
+    rest = (*strides, row_stride(table), sequences, eps, scale * LOG2_E.value)
     launch(
         cached_kernel,
-        places * cached.key_heads,
-        (q, *paged, positions, table, q_weight, means, log_sums),
+        places * cached.key_heads * cached.head_tiles,
+        (q, *paged, *factors, means, log_sums),
         (q.stride()[:2], *rest),
         cached,
     )
     launch(
         finish_kernel,
-        sequences * heads,
-        (q, k, v, *paged, v_scale, positions, table, q_weight, k_weight, means, log_sums, out),
-        (*((0, 0) if x is None else x.stride()[:2] for x in (q, k, v)), *rest),
+        len(q) * heads,
+        (q, k, v, *paged, v_scale, *factors, k_weight, sinks, gate, means, log_sums, out),
+        (*((0, 0) if x is None else x.stride()[:2] for x in (q, k, v, gate)), *rest),
         finish,
     )
     return out
