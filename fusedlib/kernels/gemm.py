@@ -10,8 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.gemv_blocks import SCALE_BLOCK, scale_strides
-from fusedlib.kernels.launch import Plan, aligned, bucket, launch, row_stride, schedule
-from fusedlib.kernels.matrix_blocks import dot, silu_mul, widen_fp8
+from fusedlib.kernels.launch import (
+    Plan,
+    aligned,
+    bucket,
+    launch,
+    optional_stride,
+    row_stride,
+    schedule,
+)
+from fusedlib.kernels.matrix_blocks import dot, glu, sigmoid, widen_fp8
 from fusedlib.kernels.sum_parts import sum_parts
 from fusedlib.kernels.target import block, narrow, prefetch, release, target, wait
 from fusedlib.kernels.tiling import Matrix, matrix
@@ -42,6 +50,7 @@ class GemmPlan(Plan):
     """Columns of the result. A gated weight has twice as many rows."""
     depth: int
     gated: bool
+    activation: str | None
     blockwise: bool
     grouped: bool
     """The tokens' scales change along the depth."""
@@ -82,6 +91,7 @@ def gemm_kernel(
     weight_ptr: tl.tensor,
     weight_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     x_stride: tl.tensor,
@@ -90,6 +100,7 @@ def gemm_kernel(
     weight_scale_depth_stride: tl.tensor,
     scale_token_stride: tl.tensor,
     scale_group_stride: tl.int32,
+    gate_stride: tl.tensor,
     residual_stride: tl.tensor,
     tokens: tl.int32,
     scale: tl.tensor,
@@ -166,11 +177,14 @@ def gemm_kernel(
     if P.gated:
         halves = tl.reshape(narrow(total, T), (2, COLUMNS, P.tile_tokens))
         gate, up = tl.split(tl.permute(halves, (1, 2, 0)))
-        total = silu_mul(gate, up, P)
+        total = glu(gate, up, P)
     column = first_output + tl.arange(0, COLUMNS)[:, None]
     live = (column < first_output + own) & (token < tokens)[None, :]
     if scale is not None:
         total *= scale
+    if gate_ptr is not None:
+        logit = tl.load(gate_ptr + token.to(tl.int64) * gate_stride, token < tokens, 0.0)
+        total *= sigmoid(logit, P)[None, :]
     if residual_ptr is not None:
         total += tl.load(residual_ptr + token[None, :] * residual_stride + column, live).to(
             tl.float32
@@ -205,7 +219,10 @@ def streaming(weight: Matrix, tokens: int, gated: bool, pipelined: bool) -> Stre
 
 
 @cache
-def plan(weight: Matrix, tokens: int, gated: bool, group: int, whole_vectors: bool) -> GemmPlan:
+def plan(
+    weight: Matrix, tokens: int, activation: str | None, group: int, whole_vectors: bool
+) -> GemmPlan:
+    gated = activation is not None
     gpu, blockwise = target(weight.device), weight.scaling == "block"
     tile_tokens = min(max(tokens, 16), 64)
     # Rows that do not start on 16 bytes are loaded bytewise, and a large tile of them would spill.
@@ -218,6 +235,7 @@ def plan(weight: Matrix, tokens: int, gated: bool, group: int, whole_vectors: bo
         outputs=weight.rows // (1 + gated),
         depth=weight.depth,
         gated=gated,
+        activation=activation,
         blockwise=blockwise,
         grouped=bool(group),
         native_fp8=weight.dtype == gpu.fp8,
@@ -242,28 +260,33 @@ def gemm(
     x_scales: Tensor | None,
     weight: Weight,
     *,
-    gated: bool,
+    activation: str | None,
     out_dtype: torch.dtype,
     scale: float = 1.0,
+    gate: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """x is FP8 with scales [tokens, 1] or by groups of 64 or 128; or unquantised, with none."""
+    """x is FP8 with scales [tokens, 1] or by groups of 64 or 128; or unquantised, with none.
+
+    With an `activation`, the weight is gated.
+    """
     (tokens, depth), values = x.shape, weight.values
     groups = 1 if x_scales is None else x_scales.shape[1]
     group = 0 if groups == 1 else 128 if groups == triton.cdiv(depth, 128) else 64
     vectors = aligned(x, values) and not (x.stride(0) | values.stride(0) | depth) % 16
-    p = plan(matrix(weight), bucket(tokens), gated, group, vectors)
+    p = plan(matrix(weight), bucket(tokens), activation, group, vectors)
     whole = p.splits == 1
     out = x.new_empty(tokens, p.splits, p.outputs, dtype=out_dtype if whole else torch.float32)
     launch(
         gemm_kernel,
         triton.cdiv(p.outputs, p.share) * p.splits * p.token_tiles if tokens else 0,
-        (x, x_scales, values, weight.scales, weight.bias, residual if whole else None, out),
+        (x, x_scales, values, weight.scales, weight.bias, gate, residual if whole else None, out),
         (
             x.stride(0),
             values.stride(0),
             *scale_strides(weight.scales)[1:],
             *scale_strides(x_scales)[1:],
+            optional_stride(gate),
             row_stride(residual),
             tokens,
             scale if whole and scale != 1 else None,

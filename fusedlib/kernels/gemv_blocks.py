@@ -18,9 +18,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedlib.kernels.launch import Plan, schedule
-from fusedlib.kernels.matrix_blocks import add_pairs, dot, keep_order, multiply, silu_mul, widen_fp8
+from fusedlib.kernels.matrix_blocks import add_pairs, dot, glu, keep_order, multiply, widen_fp8
 from fusedlib.kernels.target import INTERPRETED, block, narrow, prefetch, target
 from fusedlib.kernels.tiling import Matrix, Tiling
+from fusedlib.reference.activation import Glu
 
 SCALE_BLOCK = tl.constexpr(128)
 
@@ -31,6 +32,9 @@ class GemvPlan(Plan):
     """Columns of the result. A gated weight has twice as many rows."""
     depth: int
     gated: bool
+    activation: str
+    limit: float | None
+    interleaved: bool
     gemma: bool
     """The norm multiplies by 1 + weight."""
     scaling: str | None
@@ -57,10 +61,10 @@ class GemvPlan(Plan):
 
 
 def gemv_fields(
-    weight: Matrix, gated: bool, constant: bool, t: Tiling, apart: bool = False
+    weight: Matrix, unit: Glu | None, constant: bool, t: Tiling, apart: bool = False
 ) -> dict[str, Any]:
     device, dtype, rows, depth, scaling = weight
-    least_width = 8
+    gated, least_width = unit is not None, 8
     if not (target(device).ptx or INTERPRETED):  # AMD's matrix units take 16 columns, from LDS
         t, least_width = t._replace(height=16, runs=1, held=1), 16
     span = 16 if dtype.itemsize == 1 else 8
@@ -71,6 +75,7 @@ def gemv_fields(
         "outputs": rows // (1 + gated),
         "depth": depth,
         "gated": gated,
+        **(unit or Glu())._asdict(),
         "scaling": scaling,
         "fnuz": dtype == torch.float8_e4m3fnuz,
         "constant": constant,
@@ -121,11 +126,19 @@ def sums_at(P: tl.constexpr) -> tl.tuple:
 
 @block
 def weight_row(first: tl.tensor, warp: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """The weight's row behind a tile's: gate's first, then up's. Past the end, the last repeats."""
-    output = first + warp // P.across * P.share + row // P.slices % P.share
+    """The weight's row behind a tile's: gate's and up's in the weight's own order.
+
+    Past the end, the last repeats.
+    """
+    PAIRED: tl.constexpr = 1 + P.interleaved
+    output = first + warp // P.across * P.share + row // (P.slices * PAIRED) % P.share
     if P.outputs % (P.share * P.down):
         output = tl.minimum(output, P.outputs - 1)
-    return output + row // (P.slices * P.share) * P.outputs if P.gated else output
+    if P.interleaved:
+        output = 2 * output + row // P.slices % 2
+    elif P.gated:
+        output += row // (P.slices * P.share) * P.outputs
+    return output
 
 
 @block
@@ -189,7 +202,8 @@ def prefetch_scales(scales: tl.tuple, first: tl.tensor, P: tl.constexpr) -> None
     COUNT: tl.constexpr = (P.depth + SCALE_BLOCK - 1) // SCALE_BLOCK if BLOCKS else 1
     if P.scaling is not None:
         for half in tl.static_range(tl.constexpr(1 + P.gated)):
-            row = (first + half * P.outputs) // (SCALE_BLOCK if BLOCKS else 1)
+            row = 2 * first + half if P.interleaved else first + half * P.outputs
+            row //= SCALE_BLOCK if BLOCKS else 1
             prefetch(scales[0] + scales[1] + row * scales[2], COUNT, first >= 0, P)
 
 
@@ -202,12 +216,13 @@ def block_scales(scales: tl.tuple, first: tl.tensor, tile: tl.tensor, P: tl.cons
     if P.depth % P.stride:
         start = tl.minimum(start, P.depth - 1)
     pointer += offset + start // SCALE_BLOCK * depth_stride
-    if P.gated and P.outputs % P.share:  # up's rows may lie in two blocks
+    HALVES: tl.constexpr = P.gated and not P.interleaved
+    if HALVES and P.outputs % P.share:  # up's rows may lie in two blocks
         return tl.load(pointer + weight_row(first, warp, row, P) // SCALE_BLOCK * row_stride)
     else:  # noqa: RET505
         top = weight_row(first, warp, 0, P)
         factor = tl.load(pointer + top // SCALE_BLOCK * row_stride)
-        if P.gated:
+        if HALVES:
             up = tl.load(pointer + (top + P.outputs) // SCALE_BLOCK * row_stride)
             factor = tl.where(row < P.height // 2, factor, up)
         return factor
@@ -321,11 +336,22 @@ def product(
 
 
 @block
-def swiglu(y: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """silu(gate) * up of `product`'s result."""
-    halves = tl.reshape(y, (P.down, 2, P.share, y.shape[2]))
-    gate, up = tl.split(tl.permute(halves, (0, 2, 3, 1)))
-    return silu_mul(gate, up, P)
+def bias_of(bias_ptr: tl.tensor, first: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The bias of each row of `product`'s result."""
+    group = tl.arange(0, P.down)[:, None, None] * P.across
+    row = tl.arange(0, P.height // P.slices)[None, :, None] * P.slices
+    return tl.load(bias_ptr + weight_row(first, group, row, P))
+
+
+@block
+def activated(y: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The gated linear unit of `product`'s result."""
+    if P.interleaved:
+        pairs = tl.permute(tl.reshape(y, (P.down, P.share, 2, y.shape[2])), (0, 1, 3, 2))
+    else:
+        pairs = tl.permute(tl.reshape(y, (P.down, 2, P.share, y.shape[2])), (0, 2, 3, 1))
+    gate, up = tl.split(pairs)
+    return glu(gate, up, P)
 
 
 @block

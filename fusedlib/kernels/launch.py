@@ -62,6 +62,11 @@ def row_stride(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.stride(0)
 
 
+def optional_stride(tensor: Tensor | None) -> int | None:
+    """Triton makes no kernel parameter of None."""
+    return None if tensor is None else tensor.stride(0)
+
+
 def launch(
     kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple[Any, ...], plan: Plan
 ) -> None:

@@ -3,6 +3,9 @@
 import triton.language as tl
 
 from fusedlib.kernels.target import INTERPRETED, block, fast_exp, fast_inverse, narrow
+from fusedlib.reference.activation import OAI_ALPHA
+
+_OAI_ALPHA = tl.constexpr(OAI_ALPHA)
 
 
 @block
@@ -67,11 +70,31 @@ def widen_fp8(codes: tl.tensor, dtype: tl.constexpr, P: tl.constexpr) -> tl.tens
 
 
 @block
+def sigmoid(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return fast_inverse(1.0 + fast_exp(-x, P), P)
+
+
+@block
 def silu_mul(gate: tl.tensor, up: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """silu(gate) * up, with the activation rounded to gate's type, and the product not yet."""
     wide = gate.to(tl.float32)
-    activation = narrow(wide * fast_inverse(1.0 + fast_exp(-wide, P), P), gate.dtype)
+    activation = narrow(wide * sigmoid(wide, P), gate.dtype)
     return activation.to(tl.float32) * up.to(tl.float32)
+
+
+@block
+def glu(gate: tl.tensor, up: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The gated linear unit that P.activation names, in float32."""
+    if P.activation == "silu":
+        y = silu_mul(gate, up, P)
+    elif P.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        g = gate.to(tl.float32)
+        y = g * sigmoid(1.5957691216057308 * g * (1.0 + 0.044715 * g * g), P) * up.to(tl.float32)
+    else:
+        g = tl.minimum(gate.to(tl.float32), P.limit, propagate_nan=tl.PropagateNan.ALL)
+        u = tl.clamp(up.to(tl.float32), -P.limit, P.limit, propagate_nan=tl.PropagateNan.ALL)
+        y = g * sigmoid(_OAI_ALPHA * g, P) * (u + 1.0)
+    return y
 
 
 @block

@@ -36,4 +36,4 @@ def check_weight(name: str, weight: Weight, x: Tensor, sizes: dict[str, int | No
     elif scales is not None or scaling is not None:
         raise InputError(f"{name}: scales and scaling apply to FP8 values only; got {values.dtype}")
     if bias is not None:
-        check_rows(f"{name}.bias", bias, FLOATS, x.device, values.shape[-2:-1])
+        check_rows(f"{name}.bias", bias, FLOATS, x.device, values.shape[:-1])

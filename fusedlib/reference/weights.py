@@ -29,6 +29,7 @@ class Weight(NamedTuple):
 
     FP8 values come with float32 scales, and stand for value * scale. The scales' last two sizes
     are [1, 1] for "tensor", [N, 1] for "channel", and [N / 128, K / 128], rounded up, for "block".
+    A bias is [N] or [E, N].
     """
 
     values: Tensor
@@ -73,8 +74,8 @@ class Weight(NamedTuple):
 
     def expert(self, index: int) -> "Weight":
         """One expert's matrix."""
-        scales = None if self.scales is None else self.scales[index]
-        return Weight(self.values[index], scales, self.scaling)
+        scales, bias = (None if t is None else t[index] for t in (self.scales, self.bias))
+        return Weight(self.values[index], scales, self.scaling, bias)
 
 
 def scales_shape(shape: torch.Size, scaling: Scaling) -> tuple[int, ...]:

@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+import transformers
 from transformers.models.gemma3 import modeling_gemma3 as gemma
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 
 import fusedlib as fl
 
@@ -33,3 +36,52 @@ def test_a_gemma_weight_under_half_a_bfloat16_step_still_counts(backend, device)
     norm = fl.Norm(x[0] * 2**-10, 0.0, gemma=True)
     y = fl.linear(x, fl.Weight(x), norm=norm, out_dtype=torch.float32, backend=backend)
     assert y.item() == pytest.approx(64 * (1 + 2**-10), rel=1e-6)
+
+
+def gate_up(mlp):
+    return fl.Weight(torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]))
+
+
+@BACKENDS
+def test_geglu_is_gemma_3s_mlp(backend, device):
+    config = transformers.Gemma3TextConfig(hidden_size=32, intermediate_size=24)
+    mlp, x = filled(gemma.Gemma3MLP(config), device), torch.randn(3, 32, device=device)
+    inner = fl.linear(x, gate_up(mlp), gated=True, activation="gelu_tanh", backend=backend)
+    torch.testing.assert_close(inner @ mlp.down_proj.weight.T, mlp(x))
+
+
+@BACKENDS
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_a_gate_from_a_one_row_weight_gives_qwens_shared_expert(tokens, backend, device):
+    config = transformers.Qwen3_5MoeTextConfig(
+        hidden_size=32, moe_intermediate_size=8, shared_expert_intermediate_size=24,
+        num_experts=4, num_experts_per_tok=2,
+    )  # fmt: skip
+    block = filled(qwen.Qwen3_5MoeSparseMoeBlock(config), device)
+    x, shared = torch.randn(tokens, 32, device=device), block.shared_expert
+    _, weights, ids = block.gate(x)
+    y = fl.linear(
+        fl.linear(x, gate_up(shared), gated=True),
+        fl.Weight(shared.down_proj.weight),
+        gate=fl.linear(x, fl.Weight(block.shared_expert_gate.weight), backend=backend),
+        residual=block.experts(x, ids, weights),
+        backend=backend,
+    )
+    torch.testing.assert_close(y, block(x[None])[0])
+
+
+@BACKENDS
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_linear_topk_and_experts_are_gpt_osss_mlp(tokens, backend, device):
+    config = transformers.GptOssConfig(
+        hidden_size=32, intermediate_size=24, num_local_experts=5, num_experts_per_tok=3
+    )
+    mlp, x = filled(gpt_oss.GptOssMLP(config), device), 4 * torch.randn(tokens, 32, device=device)
+    logits = fl.linear(x, fl.Weight(mlp.router.weight, bias=mlp.router.bias))
+    routes = fl.grouped_topk(logits, top_k=3, scoring="softmax", renormalize=True)
+    e = mlp.experts
+    first = fl.Weight(e.gate_up_proj.mT.contiguous(), bias=e.gate_up_proj_bias)
+    second = fl.Weight(e.down_proj.mT.contiguous(), bias=e.down_proj_bias)
+    unit = {"activation": "swiglu_oai", "limit": 7.0, "interleaved": True}
+    y = fl.experts(x, first, second, *routes, **unit, backend=backend)
+    torch.testing.assert_close(y, mlp(x[None])[0][0], atol=1e-4, rtol=1e-5)

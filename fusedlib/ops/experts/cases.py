@@ -13,6 +13,7 @@ from fusedlib.ops.experts import MAX_TOKENS, experts, reference
 from fusedlib.ops.experts.peers import ADAPTERS
 from fusedlib.ops.linear import cases as linear
 from fusedlib.ops.linear.peers import W8A8
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import SCALINGS, Scaling, Weight
 
 
@@ -35,6 +36,7 @@ def make_inputs(
     routing: str = "uniform",
     norm: bool = True,
     gemma: bool = False,
+    bias: bool = False,
     residual: bool = False,
     fp8_dtype: torch.dtype = torch.float8_e4m3fn,
     **options: Any,
@@ -50,6 +52,8 @@ def make_inputs(
         "weights": weights.masked_fill((ids < 0) | (ids >= count), torch.nan),
         "ids": ids,
     }
+    for name, rows in (("gate_up", 2 * inner), ("down", hidden)) if bias else ():
+        inputs[name] = inputs[name]._replace(bias=torch.randn(count, rows, device=device))
     if norm:
         inputs["norm"] = linear.random_norm(hidden, gemma, dtype, device)
     if residual:
@@ -80,7 +84,7 @@ def _ids(tokens: int, count: int, top_k: int, routing: str, device: torch.device
 def least_bytes(x: Tensor, gate_up: Weight, down: Weight, ids: Tensor, **inputs: Any) -> int:
     """Each expert in use is read once, and the activation between the GEMMs stays on the chip."""
     in_use = experts_in_use(len(x), len(down.values), ids.shape[1])
-    one = nbytes(*gate_up.expert(0)[:2], *down.expert(0)[:2])
+    one = sum(nbytes(w.values, w.scales, w.bias) for w in (gate_up.expert(0), down.expert(0)))
     small = nbytes(ids, inputs["weights"], inputs.get("residual"), *inputs.get("norm", ())[:1])
     return in_use * one + 2 * nbytes(x) + small
 
@@ -90,12 +94,13 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     x, gate_up, down = inputs["x"], inputs["gate_up"], inputs["down"]
     weights, ids = inputs["weights"], inputs["ids"]
     quantized = isinstance(result, W8A8)
+    glu = Glu(**{name: inputs[name] for name in Glu._fields if name in inputs})
     squares = torch.zeros_like(x, dtype=torch.float64)
     for index in ids[(ids >= 0) & (ids < len(down.values))].unique().tolist():
         rows = (ids == index).any(1)
         share = torch.where(ids == index, weights.abs(), 0).sum(1, keepdim=True)[rows]
         inner, errors = linear.activated(
-            x[rows], gate_up.expert(index), inputs.get("norm"), True, quantized
+            x[rows], gate_up.expert(index), inputs.get("norm"), glu, quantized
         )
         errors = errors.hypot(linear.term_errors(inner, x.dtype, quantized))
         squares[rows] += (share * linear.through(errors, down.expert(index))).square()
@@ -126,6 +131,8 @@ def cases_for(model: Model) -> dict[str, dict[str, Any]]:
 
 
 _QWEN = (2048, 768, 128, 8)
+_OAI: dict[str, Any] = {"bias": True, "activation": "swiglu_oai", "limit": 7.0, "interleaved": True}
+_CLAMPED = _OAI | {"limit": 1.5, "routing": "invalid", "residual": True, "scale": 0.5}
 
 FUSION = Fusion(
     name="experts",
@@ -154,7 +161,10 @@ FUSION = Fusion(
             fp8_dtype=torch.float8_e4m3fnuz,
             constant=False,
         ),
-        _case("Small", (128, 32, 4, 2), "block", "1 + w norm", gemma=True),
+        _case(
+            "Small", (128, 32, 4, 2), "block", "1 + w, GeGLU", gemma=True, activation="gelu_tanh"
+        ),
+        _case("Small", (96, 72, 4, 3), "block", "biases, clamped", **_CLAMPED),
     ],
     large=True,
     cases_for=cases_for,

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fusedlib.kernels.gemv_blocks import (
     GemvPlan,
+    activated,
+    bias_of,
     gemv_fields,
     lanes,
     load_weights,
@@ -20,14 +22,14 @@ from fusedlib.kernels.gemv_blocks import (
     result_at,
     scale_strides,
     sums_at,
-    swiglu,
 )
-from fusedlib.kernels.launch import bucket, launch, row_stride
+from fusedlib.kernels.launch import bucket, launch, optional_stride, row_stride
 from fusedlib.kernels.sum_parts import sum_parts
 from fusedlib.kernels.target import block, narrow, prefetch, wait
 from fusedlib.kernels.tiling import Matrix, Tiling, matrix, tiling
 from fusedlib.ops.experts.grouping import group_pairs
 from fusedlib.ops.linear.kernel import fusable, normed
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
 
 
@@ -66,6 +68,7 @@ def gate_up_kernel(
     norm_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     members_ptr: tl.tensor,
     shares_ptr: tl.tensor,
@@ -76,12 +79,13 @@ def gate_up_kernel(
     scale_expert_stride: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_depth_stride: tl.tensor,
+    bias_stride: tl.tensor,
     ids_stride: tl.tensor,
     shares_stride: tl.tensor,
     eps: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """P.programs programs per job write silu(gate) * up, already times the router's weight.
+    """P.programs programs per job write the activation, already times the router's weight.
 
     The next kernel starts only after this one's wait, so it may read the routing before its own.
     """
@@ -106,7 +110,10 @@ def gate_up_kernel(
         share = tl.load(shares_ptr + pair // P.slots * shares_stride + pair % P.slots, pair >= 0)
         scales = (scales_ptr, expert * scale_expert_stride, scale_row_stride, scale_depth_stride)
         prefetch_scales(scales, first, P)
-        y = swiglu(product(held, weight, x_ptr, norm_ptr, scales, eps, P), P)
+        if bias_ptr is not None:
+            bias = bias_of(bias_ptr + expert * bias_stride, first, P)
+        y = product(held, weight, x_ptr, norm_ptr, scales, eps, P)
+        y = activated(y if bias_ptr is None else y + bias.to(tl.float32), P)
         tl.store(out_ptr, narrow(y * share, inner_ptr.dtype.element_ty), live)
     elif members_ptr is None:  # the next kernel reads every slot
         tl.store(out_ptr, 0.0, live)
@@ -117,8 +124,10 @@ def down_kernel(
     inner_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     members_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     expert_stride: tl.tensor,
@@ -126,7 +135,9 @@ def down_kernel(
     scale_expert_stride: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_depth_stride: tl.tensor,
+    bias_stride: tl.tensor,
     ids_stride: tl.tensor,
+    shares_stride: tl.tensor,
     residual_stride: tl.tensor,
     scale: tl.tensor,
     P: tl.constexpr,
@@ -163,7 +174,21 @@ def down_kernel(
         live = (column < P.outputs) & (pair >= 0)
         if residual_ptr is not None:
             residual = tl.load(residual_ptr + pair * residual_stride + column, live)
-        y = product(held, weight, inner_ptr, None, scales, 0.0, P) * scale
+        if bias_ptr is not None:  # the activation carries the router's weight, but a bias does not
+            if members_ptr is None:
+                slot = tl.arange(0, P.slots)[None, None, :]
+                token, owner = job, chosen(owners_ptr, slot, P)
+                counted = owner >= 0
+            else:
+                token, slot, owner, counted = pair // P.slots, pair % P.slots, expert, pair >= 0
+            share = tl.load(shares_ptr + token * shares_stride + slot, counted, 0.0)
+            inside = (column < P.outputs) & (owner >= 0)
+            bias = tl.load(bias_ptr + owner * bias_stride + column, inside, 0.0)
+        y = product(held, weight, inner_ptr, None, scales, 0.0, P)
+        if bias_ptr is not None:
+            terms = share * bias.to(tl.float32)
+            y += tl.sum(terms, 2, keep_dims=True) if members_ptr is None else terms
+        y *= scale
         if residual_ptr is not None:
             y += residual.to(tl.float32)
         tl.store(out_ptr + pair * P.outputs + column, narrow(y, out_ptr.dtype.element_ty), live)
@@ -203,14 +228,15 @@ def plan(
     experts: int,
     top_k: int,
     gemma: bool,
+    glu: Glu,
     constant: bool,
 ) -> tuple[ExpertsPlan, ...]:
     size = job_size(tokens, experts, top_k)
     slots = bucket(top_k) if size == 1 else top_k
     jobs = tokens * top_k if size == 1 else min(tokens * top_k, experts)
     both = (
-        gemv_fields(gate_up, True, False, gate_up_tiling(gate_up, size, jobs)),
-        gemv_fields(down, False, constant, down_tiling(down, size, jobs, slots), apart=size == 1),
+        gemv_fields(gate_up, glu, False, gate_up_tiling(gate_up, size, jobs)),
+        gemv_fields(down, None, constant, down_tiling(down, size, jobs, slots), apart=size == 1),
     )
     return tuple(
         ExpertsPlan(
@@ -234,6 +260,9 @@ def experts(
     ids: Tensor,
     *,
     norm: Norm | None,
+    activation: str,
+    limit: float | None,
+    interleaved: bool,
     scale: float,
     residual: Tensor | None,
     constant: bool,
@@ -244,28 +273,39 @@ def experts(
     grouped = job_size(bucket(tokens), count, top_k) > 1
     x, norm = (normed(x, norm), None) if grouped else fusable(x, norm)
     norm_weight, eps, gemma = norm or (None, 0.0, False)
+    glu = Glu(activation, limit, interleaved)
     first, second = plan(
-        matrix(gate_up), matrix(down), bucket(tokens), count, top_k, gemma, constant
+        matrix(gate_up), matrix(down), bucket(tokens), count, top_k, gemma, glu, constant
     )
     jobs = group_pairs(ids, count, first.size) if grouped else (ids, None)
     inner = x.new_empty(tokens * first.slots, first.outputs)
     launch(
         gate_up_kernel,
         len(jobs[0] if grouped else inner) * first.programs,
-        (x, norm_weight, gate_up.values, gate_up.scales, *jobs, weights, inner),
+        (x, norm_weight, gate_up.values, gate_up.scales, gate_up.bias, *jobs, weights, inner),
         (x.stride(0), *_strides(gate_up), ids.stride(0), weights.stride(0), eps),
         first,
     )
+    shares = None if down.bias is None else weights
     parts = weights.new_empty(tokens, top_k, second.outputs) if grouped else x.new_empty(x.shape)
     launch(
         down_kernel,
         len(jobs[0]) * second.programs,
-        (inner, down.values, down.scales, *jobs, None if grouped else residual, parts),
-        (*_strides(down), ids.stride(0), row_stride(residual), scale),
+        (
+            inner,
+            down.values,
+            down.scales,
+            down.bias,
+            *jobs,
+            shares,
+            None if grouped else residual,
+            parts,
+        ),
+        (*_strides(down), ids.stride(0), optional_stride(shares), row_stride(residual), scale),
         second,
     )
     return sum_parts(parts, 1.0, residual, x.dtype, ids, count) if grouped else parts
 
 
-def _strides(weight: Weight) -> tuple[int, ...]:
-    return *weight.values.stride()[:2], *scale_strides(weight.scales)
+def _strides(weight: Weight) -> tuple[int | None, ...]:
+    return *weight.values.stride()[:2], *scale_strides(weight.scales), optional_stride(weight.bias)

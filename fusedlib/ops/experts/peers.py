@@ -12,6 +12,7 @@ from fusedlib.ops.linear.peers import W8A8, prepared, swiglu, vllm_norm
 from fusedlib.peers import Adapter, inductor, vllm
 from fusedlib.peers.calls import Prepared
 from fusedlib.peers.loading import need, no_adapter
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import BLOCK, Norm, Weight
 
 
@@ -46,7 +47,7 @@ def _with_inductor(
     inductor.load()
     halves = gate_up.values.dtype == down.values.dtype == torch.bfloat16
     need(halves, "PyTorch's grouped GEMM is timed on bfloat16 weights only")
-    norm = _plain_norm(ids, down, **options)
+    norm = _plain_norm(ids, gate_up, down, **options)
     return inductor.adapter(plain)(x, gate_up.values, down.values, weights, ids, norm)
 
 
@@ -65,7 +66,7 @@ def _with_vllm(
     need(gate_up.scaling == scaling, "vLLM needs one weight format for both GEMMs")
     need(down.values.dtype != torch.float8_e4m3fnuz, "vLLM takes e4m3fn on this GPU")
     need(x.is_contiguous(), "vLLM needs contiguous x")
-    before = vllm_norm(x, _plain_norm(ids, down, **options))
+    before = vllm_norm(x, _plain_norm(ids, gate_up, down, **options))
     blocks = [BLOCK, BLOCK] if scaling == "block" else None
     kind = moe._get_config_dtype_str(dtype=x.dtype, use_fp8_w8a8=bool(scaling))
     found = moe.has_configured_moe_config(down.values.shape, kind, len(x), blocks)
@@ -84,15 +85,19 @@ def _with_vllm(
 
 def _plain_norm(
     ids: Tensor,
+    gate_up: Weight,
     down: Weight,
     *,
     norm: Norm | None = None,
     scale: float = 1.0,
     residual: Tensor | None = None,
     constant: bool = False,
+    **unit: Any,
 ) -> Norm | None:
     """The call's norm. What no peer serves is refused."""
     need(residual is None and scale == 1, "a server adds the residual in its next norm")
+    unbiased = gate_up.bias is None and down.bias is None
+    need(unbiased and Glu(**unit) == Glu(), "the peers are timed on plain SwiGLU with no bias")
     ordered = ids.sort().values
     usual = ((ids >= 0) & (ids < len(down.values))).all() and ordered.diff().all()
     need(usual, "the peers need each token's ids to be valid and different")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.ops.linear.reference import linear
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
 
 
@@ -15,12 +16,15 @@ def experts(
     ids: Tensor,
     *,
     norm: Norm | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    interleaved: bool = False,
     scale: float = 1.0,
     residual: Tensor | None = None,
     constant: bool = False,
     precision: torch.dtype = torch.float32,
 ) -> Tensor:
-    """residual + scale * the weighted sum of each token's SwiGLU experts.
+    """residual + scale * the weighted sum of each token's gated experts.
 
     The activation between the two GEMMs is rounded to x's dtype, and the result once more.
     An id that names no expert adds nothing, whatever its weight.
@@ -28,7 +32,10 @@ def experts(
     outputs = x.new_zeros(*ids.shape, x.shape[1], dtype=precision)
     for index in ids[(ids >= 0) & (ids < len(down.values))].unique().tolist():
         token, choice = torch.where(ids == index)
-        inner = linear(x[token], gate_up.expert(index), norm=norm, gated=True, precision=precision)
+        y = linear(
+            x[token], gate_up.expert(index), norm=norm, out_dtype=precision, precision=precision
+        )
+        inner = Glu(activation, limit, interleaved).apply(y).to(x.dtype)
         y = linear(inner, down.expert(index), out_dtype=precision, precision=precision)
         outputs[token, choice] = y * weights[token, choice, None]
     y = outputs.sum(1) * scale

@@ -19,4 +19,4 @@ def fp8_linear(
 ) -> Tensor:
     by_channel = weight_scales.shape == (len(weight), 1)
     scaled = Weight(weight, weight_scales, "channel" if by_channel else "block", bias)
-    return gemm(values, scales, scaled, gated=gated, out_dtype=out_dtype)
+    return gemm(values, scales, scaled, activation="silu" if gated else None, out_dtype=out_dtype)

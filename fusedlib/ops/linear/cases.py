@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from fusedlib.fusions import judges
@@ -14,6 +13,7 @@ from fusedlib.models import Model
 from fusedlib.ops.fp8_linear import cases as fp8_cases
 from fusedlib.ops.linear import linear, reference
 from fusedlib.ops.linear.peers import ADAPTERS, W8A8
+from fusedlib.reference.activation import OAI_ALPHA, Glu
 from fusedlib.reference.norm import rms_norm
 from fusedlib.reference.weights import SCALINGS, Norm, Scaling, Weight, scales_shape
 
@@ -30,6 +30,8 @@ TYPICAL_SHARE = 0.4
 W8A16_TOKENS = 8
 """Up to this many tokens, the op must not quantise them."""
 _CODE_SIZE = 32
+_LOWEST = {"silu": -1.2785, "gelu_tanh": -0.7525, "swiglu_oai": -1.2785 / OAI_ALPHA}
+"""Where each activation has its minimum."""
 
 
 def random_weight(
@@ -64,6 +66,7 @@ def make_inputs(
     gemma: bool = False,
     gated: bool = False,
     bias: bool = False,
+    gate: bool = False,
     residual: bool = False,
     wide: bool = False,
     transposed_scales: bool = False,
@@ -80,6 +83,8 @@ def make_inputs(
     inputs = {"x": torch.randn(tokens, depth, dtype=dtype, device=device), "weight": weight}
     if norm:
         inputs["norm"] = random_norm(depth, gemma, stored, device)
+    if gate:
+        inputs["gate"] = 2 * torch.randn(tokens, 3, device=device)[:, 1:2]
     if residual:
         inputs["residual"] = torch.randn(tokens, outputs, dtype=dtype, device=device)
     return inputs | {"gated": gated, **options}
@@ -109,22 +114,22 @@ def through(errors: Tensor, weight: Weight) -> Tensor:
 
 
 def activated(
-    x: Tensor, weight: Weight, norm: Norm | None, gated: bool, quantized: bool
+    x: Tensor, weight: Weight, norm: Norm | None, glu: Glu | None, quantized: bool
 ) -> tuple[Tensor, Tensor]:
     """The exact result before any scale or residual, and how far an honest one may lie from it."""
     h, rounding = x.double(), judges.roundoff(x.dtype)
     h = h if norm is None else rms_norm(h, *norm, precision=torch.float64)
     y = reference.linear(h, weight, precision=torch.float64)
     allowed = through(term_errors(h, x.dtype, quantized), weight) + rounding * y.abs()
-    if not gated:
+    if glu is None:
         return y, allowed
-    (gate, up), (in_gate, in_up) = y.chunk(2, -1), allowed.chunk(2, -1)
-    silu = functional.silu(gate)
-    # SiLU falls, then rises, so over an interval it moves most at an end or at its minimum.
-    lowest = torch.full_like(gate, -1.2785).clamp(gate - in_gate, gate + in_gate)
-    ends = functional.silu(torch.stack([gate - in_gate, gate + in_gate, lowest]))
-    in_silu = (ends - silu).abs().amax(0) + 2 * rounding * silu.abs()
-    return silu * up, in_silu * (up.abs() + in_up) + silu.abs() * in_up
+    (gate, up), (in_gate, in_up) = glu.halves(y), glu.halves(allowed)
+    opened, up = glu.of_gate(gate), glu.of_up(up)
+    # It falls, then rises, so over an interval it moves most at an end or at its minimum.
+    lowest = torch.full_like(gate, _LOWEST[glu.activation]).clamp(gate - in_gate, gate + in_gate)
+    ends = glu.of_gate(torch.stack([gate - in_gate, gate + in_gate, lowest]))
+    in_opened = (ends - opened).abs().amax(0) + 2 * rounding * opened.abs()
+    return opened * up, in_opened * (up.abs() + in_up) + opened.abs() * in_up
 
 
 def judge_sums(got: Any, want: Tensor, allowed: Tensor, of: str) -> Iterator[judges.Finding]:
@@ -149,7 +154,10 @@ def judge(result: Any, **inputs: Any) -> Iterator[judges.Finding]:
     """The allowance covers FP8 activations only where the op, or a `W8A8` result, declares them."""
     x, weight = inputs["x"], inputs["weight"]
     quantized = isinstance(result, W8A8) or _quantizes(len(x), weight)
-    _, allowed = activated(x, weight, inputs.get("norm"), inputs["gated"], quantized)
+    glu = Glu(inputs.get("activation", "silu")) if inputs["gated"] else None
+    _, allowed = activated(x, weight, inputs.get("norm"), glu, quantized)
+    if (gate := inputs.get("gate")) is not None:
+        allowed = allowed * gate.sigmoid()
     want = reference.linear(**inputs, precision=torch.float64)
     got = result.y if isinstance(result, W8A8) else result
     yield from judge_sums(got, want, allowed * abs(inputs.get("scale", 1)), terms(quantized))
@@ -224,7 +232,8 @@ FUSION = Fusion(
         _case("Small", "wide", 64, 256, "tensor", norm=True, bias=True, wide=True),
         _case("Small", "float32 router", 40, 256, wide=True, **_ROUTER),
         _case("Small", "fnuz", 64, 128, "channel", fp8_dtype=torch.float8_e4m3fnuz, **_GATED),
-        _case("Small", "1 + w norm", 48, 256, "block", gemma=True, **_NORMED),
+        _case("Small", "1 + w, GeGLU", 48, 256, gemma=True, activation="gelu_tanh", **_GATED),
+        _case("Small", "sigmoid gate", 48, 256, "block", gate=True, residual=True, **_PLAIN),
     ],
     large=True,
     cases_for=cases_for,

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fusedlib.kernels.gemv_blocks import (
     GemvPlan,
+    activated,
+    bias_of,
     gemv_fields,
     lanes,
     load_weights,
@@ -16,12 +18,12 @@ from fusedlib.kernels.gemv_blocks import (
     product,
     result_at,
     scale_strides,
-    swiglu,
-    weight_row,
 )
-from fusedlib.kernels.launch import bucket, launch, row_stride
+from fusedlib.kernels.launch import bucket, launch, optional_stride, row_stride
+from fusedlib.kernels.matrix_blocks import sigmoid
 from fusedlib.kernels.target import narrow, prefetch, wait
 from fusedlib.kernels.tiling import Matrix, Tiling, matrix, tiling
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
 
 NARROW = 512
@@ -35,12 +37,14 @@ def gemv_kernel(
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     x_stride: tl.tensor,
     weight_stride: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_depth_stride: tl.tensor,
+    gate_stride: tl.tensor,
     residual_stride: tl.tensor,
     tokens: tl.int32,
     eps: tl.tensor,
@@ -71,15 +75,17 @@ def gemv_kernel(
     live = (column < P.outputs) & (token < tokens)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + token * residual_stride + column, live)
+    if gate_ptr is not None:
+        gate = tl.load(gate_ptr + token * gate_stride, token < tokens, 0.0)
     x_ptr += (
         tl.minimum(first_token + lanes(P.width, x_ptr, P)[1] // P.slices, tokens - 1) * x_stride
     )
     y = product(held, weight, x_ptr, norm_ptr, scales, eps, P)
     if bias_ptr is not None:
-        group = tl.arange(0, P.down)[:, None, None] * P.across
-        rows = weight_row(first, group, tl.arange(0, y.shape[1])[None, :, None] * P.slices, P)
-        y += tl.load(bias_ptr + rows).to(tl.float32)
-    y = (swiglu(y, P) if P.gated else y) * scale
+        y += bias_of(bias_ptr, first, P).to(tl.float32)
+    y = (activated(y, P) if P.gated else y) * scale
+    if gate_ptr is not None:
+        y *= sigmoid(gate, P)
     if residual_ptr is not None:
         y += residual.to(tl.float32)
     tl.store(out_ptr + token * P.outputs + column, narrow(y, out_ptr.dtype.element_ty), live)
@@ -93,33 +99,35 @@ def linear_tiling(weight: Matrix, tokens: int, normed: bool) -> Tiling:
 
 @cache
 def plan(
-    weight: Matrix, tokens: int, normed: bool, gemma: bool, gated: bool, constant: bool
+    weight: Matrix, tokens: int, normed: bool, gemma: bool, glu: Glu | None, constant: bool
 ) -> GemvPlan:
     t = linear_tiling(weight, tokens, normed)
-    return GemvPlan(**gemv_fields(weight, gated, constant, t), gemma=gemma)
+    return GemvPlan(**gemv_fields(weight, glu, constant, t), gemma=gemma)
 
 
 def gemv(
     x: Tensor,
     weight: Weight,
     norm: Norm | None,
-    gated: bool,
+    glu: Glu | None,
     scale: float,
+    gate: Tensor | None,
     residual: Tensor | None,
     out_dtype: torch.dtype,
     constant: bool,
 ) -> Tensor:
     norm_weight, eps, gemma = norm or (None, 0.0, False)
-    p = plan(matrix(weight), bucket(len(x)), norm is not None, gemma, gated, constant)
+    p = plan(matrix(weight), bucket(len(x)), norm is not None, gemma, glu, constant)
     out = x.new_empty(len(x), p.outputs, dtype=out_dtype)
     launch(
         gemv_kernel,
         triton.cdiv(p.outputs, p.down * p.share) * triton.cdiv(len(x), p.width // p.slices),
-        (x, norm_weight, weight.values, weight.scales, weight.bias, residual, out),
+        (x, norm_weight, weight.values, weight.scales, weight.bias, gate, residual, out),
         (
             x.stride(0),
             weight.values.stride(0),
             *scale_strides(weight.scales)[1:],
+            optional_stride(gate),
             row_stride(residual),
             len(x),
             eps,

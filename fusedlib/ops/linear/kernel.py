@@ -9,6 +9,7 @@ from fusedlib.kernels.gemm import gemm
 from fusedlib.ops.linear.gemv import NARROW, gemv
 from fusedlib.ops.rms_norm_quant import rms_norm, rms_norm_quant
 from fusedlib.ops.silu_mul_quant import quantize
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
 
 GEMV_TOKENS = 8
@@ -57,14 +58,26 @@ def linear(
     *,
     norm: Norm | None,
     gated: bool,
+    activation: str,
     scale: float,
+    gate: Tensor | None,
     residual: Tensor | None,
     out_dtype: torch.dtype,
     constant: bool,
 ) -> Tensor:
+    glu = Glu(activation) if gated else None
     if takes_gemv(len(x), weight):
         apart = len(x) > 1 and len(weight.values) > _WIDE
         x, norm = (normed(x, norm), None) if apart else fusable(x, norm)
-        return gemv(x, weight, norm, gated, scale, residual, out_dtype, constant)
+        return gemv(x, weight, norm, glu, scale, gate, residual, out_dtype, constant)
     x, scales = quantized(x, weight, norm) if weight.scaling else (normed(x, norm), None)
-    return gemm(x, scales, weight, gated=gated, out_dtype=out_dtype, scale=scale, residual=residual)
+    return gemm(
+        x,
+        scales,
+        weight,
+        activation=glu and activation,
+        out_dtype=out_dtype,
+        scale=scale,
+        gate=gate,
+        residual=residual,
+    )

@@ -11,6 +11,7 @@ from torch.nn import functional
 from fusedlib.peers import Adapter, calls, inductor, pytorch, vllm
 from fusedlib.peers.calls import Matmul, Prepared, returning
 from fusedlib.peers.loading import need
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.formats import Format, Quantized
 from fusedlib.reference.norm import rms_norm
 from fusedlib.reference.quant import quantize
@@ -39,8 +40,11 @@ def prepared(x: Tensor, norm: Norm | None, format: Format | None) -> Any:
 
 
 def swiglu(y: Tensor) -> Tensor:
-    gate, up = y.chunk(2, -1)
-    return functional.silu(gate) * up
+    return Glu().apply(y)
+
+
+def geglu(y: Tensor) -> Tensor:
+    return Glu("gelu_tanh").apply(y)
 
 
 def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Prepared[Any]:
@@ -58,7 +62,7 @@ def _with_vllm(x: Tensor, weight: Weight, **options: Any) -> Prepared[Any]:
 
     def activate(y: Tensor) -> Tensor:
         out = y.new_empty(len(y), y.shape[1] // 2)
-        torch.ops._C.silu_and_mul(out, y)
+        getattr(torch.ops._C, f"{options.get('activation', 'silu')}_and_mul")(out, y)
         return out
 
     return _chain(before, vllm.cutlass, activate, x, weight, **options)
@@ -71,7 +75,8 @@ def _with_inductor(
     if gemm is vllm.cutlass:
         need(weight.scaling, "an unquantised GEMM is cuBLAS's, as in the inductor arm")
         vllm.load()
-    return _chain(before, gemm, lambda y: inductor.adapter(swiglu)(y)(), x, weight, **options)
+    unit = geglu if options.get("activation") == "gelu_tanh" else swiglu
+    return _chain(before, gemm, lambda y: inductor.adapter(unit)(y)(), x, weight, **options)
 
 
 def _chain(
@@ -83,11 +88,13 @@ def _chain(
     *,
     gated: bool = False,
     scale: float = 1.0,
+    gate: Tensor | None = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     **_: Any,
 ) -> Prepared[Any]:
     need(residual is None and scale == 1, "a server adds the residual in its next norm")
+    need(gate is None, "a server applies the gate where it adds the routed experts")
     values, scales, scaling, bias = weight
     if scales is None:
         need(values.dtype == x.dtype, "cuBLAS needs a weight of x's dtype")

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from fusedlib.reference.activation import Glu
 from fusedlib.reference.norm import rms_norm
 from fusedlib.reference.weights import Norm, Weight
 
@@ -14,7 +14,9 @@ def linear(
     *,
     norm: Norm | None = None,
     gated: bool = False,
+    activation: str = "silu",
     scale: float = 1.0,
+    gate: Tensor | None = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     constant: bool = False,
@@ -28,7 +30,8 @@ def linear(
     if weight.bias is not None:
         y = y + weight.bias.to(precision)
     if gated:
-        gate, up = y.chunk(2, -1)
-        y = functional.silu(gate) * up
+        y = Glu(activation).apply(y)
+    if gate is not None:
+        y = y * gate.to(precision).sigmoid()
     y = y * scale if residual is None else residual.to(precision) + y * scale
     return y.to(out_dtype or x.dtype).contiguous()
