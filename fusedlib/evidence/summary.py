@@ -21,7 +21,7 @@ from fusedlib.evidence.verdict import Verdict, Word, gravest, recommendation
 TIMED_PARTS = ("steps", "serving", "overhead")
 ACCURACY_PARTS = ("logits", "scores")
 
-_ONLY_IN_THE_LAYER = ("linear", "decode_attention", "experts")
+_ONLY_IN_THE_LAYER = ("linear", "decode_attention", "experts", "gated_delta")
 _HARMS: list[Word] = ["regression", "trade-off", "not comparable"]
 _SPEED: list[Word] = [*_HARMS, "gain", "inconclusive", "equivalent"]
 _ACCURACY: list[Word] = [*_HARMS, "gain", "equivalent", "inconclusive"]

@@ -20,6 +20,7 @@ OPS = {
     "linear": ["linear"],
     "decode_attention": ["decode_attention"],
     "experts": ["experts"],
+    "gated_delta": ["gated_delta"],
 }
 """Each op's folder, which is its fusion's name, and its public functions."""
 FOLDERS = {function: folder for folder, functions in OPS.items() for function in functions}

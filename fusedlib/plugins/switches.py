@@ -15,7 +15,7 @@ from fusedlib.evidence.files import write_text
 from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE
 from fusedlib.plugins.sites import Report, chosen
 
-CHAIN_OPS = ("linear", "decode_attention", "experts")
+CHAIN_OPS = ("linear", "decode_attention", "experts", "gated_delta")
 """The ops that only `decode_layer` calls."""
 
 _PUBLISH_SECONDS = 0.25

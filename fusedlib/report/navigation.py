@@ -10,7 +10,7 @@ OVERVIEW = "overview"
 
 _GROUPS = {
     "Whole models": ("decode_layer", "serving", "advise"),
-    "Decode layer's ops": ("linear", "decode_attention", "experts"),
+    "Decode layer's ops": ("linear", "decode_attention", "experts", "gated_delta"),
     "Your work": ("your_kernel", "your_ops", "audit"),
 }
 _OTHERS = "Other ops"

@@ -40,7 +40,7 @@ _READING_ORDER = (
     *("overview", "decode_layer"),
     *("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"),
     *("all", "serving", "rope_cache", "silu_mul_quant", "fp8_linear"),
-    *("linear", "decode_attention", "experts", *_LOOKS),
+    *("linear", "decode_attention", "experts", "gated_delta", *_LOOKS),
 )
 
 

@@ -15,7 +15,7 @@ from fusedlib.ops.catalog import FUSIONS
 MOST_KERNELS = {
     "rms_norm_quant": 6, "mla_norm_quant": 6, "rope": 4, "qk_norm_rope": 4, "rope_cache": 4,
     "grouped_topk": 4, "silu_mul_quant": 4, "fp8_linear": 4,
-    "linear": 7, "decode_attention": 7, "experts": 10,
+    "linear": 7, "decode_attention": 7, "experts": 10, "gated_delta": 3,
 }  # fmt: skip
 
 

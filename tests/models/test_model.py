@@ -20,6 +20,8 @@ DENSE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "num_hidden_layer
 LATENT = DENSE | {"model_type": "deepseek_v3", "num_key_value_heads": 12, "q_lora_rank": 160}
 LATENT |= {"kv_lora_rank": 96, "qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 40}
 LATENT |= {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "n_routed_experts": 32}
+HYBRID = DENSE | {"model_type": "qwen3_5_text", "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 6, "linear_key_head_dim": 24, "linear_value_head_dim": 40}
 
 
 @pytest.fixture
@@ -76,6 +78,7 @@ def test_every_fusion_runs_one_ranks_shapes_of_a_new_model(saved, name, device):
     if "constant" in fusion.cases[0].params:  # the interpreter would take minutes at these sizes
         kernel = backend_kernels(fusion, ["reference"])["reference"]
     config = DENSE if name in ("qk_norm_rope", "decode_attention") else LATENT
+    config = HYBRID if name == "gated_delta" else config
     for case in fusion.select(saved(config), tensor_parallel=2):
         found = check_one(fusion, "triton", kernel, case, PLAIN, 2, torch.bfloat16, device)
         assert found.status == "passed", found

@@ -16,6 +16,7 @@ from tests.synthetic_runs import full_run, served_run
 
 STUDIES = ["rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"]
 LATER = ["rope_cache", "silu_mul_quant", "fp8_linear", "linear", "decode_attention", "experts"]
+LATER += ["gated_delta"]
 FIGURES = dict.fromkeys(STUDIES, 3) | dict.fromkeys(LATER, 2)
 FIGURES |= {"overview": 2, "serving": 1, "decode_layer": 3}
 LABEL = "<img src=x onerror=console.error(1)>"
