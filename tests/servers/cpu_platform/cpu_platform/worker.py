@@ -1,7 +1,7 @@
 import pytest
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from cpu_platform import experts, linears
+from cpu_platform import delta, experts, linears
 
 STAND_INS = pytest.MonkeyPatch()
 """A test that starts an engine in its own process undoes these."""
@@ -11,4 +11,6 @@ class Worker(CPUWorker):
     def load_model(self, **options):
         experts.install(STAND_INS)
         linears.install(STAND_INS)
+        if self.model_config.is_hybrid:
+            delta.install(STAND_INS)
         super().load_model(**options)
