@@ -19,9 +19,11 @@ from torch import Tensor
 
 from fusedlib.kernels.launch import Plan, schedule
 from fusedlib.kernels.matrix_blocks import add_pairs, dot, glu, keep_order, multiply, widen_fp8
+from fusedlib.kernels.mxfp4_blocks import HEADROOM, hopper_offsets, widen_hopper, widen_plain
 from fusedlib.kernels.target import INTERPRETED, block, narrow, prefetch, target
 from fusedlib.kernels.tiling import Matrix, Tiling
 from fusedlib.reference.activation import Glu
+from fusedlib.reference.mxfp4 import HOPPER, LAYOUTS
 
 SCALE_BLOCK = tl.constexpr(128)
 
@@ -39,6 +41,9 @@ class GemvPlan(Plan):
     """The norm multiplies by 1 + weight."""
     scaling: str | None
     fnuz: bool
+    mxfp4: bool
+    hopper: bool
+    """MXFP4 in the Hopper layout. The tokens' columns must be in `woven` order."""
     constant: bool
     """The weights may be loaded before the wait."""
     height: int
@@ -53,23 +58,24 @@ class GemvPlan(Plan):
     tile_depth: int
     stride: int
     """How far along a row the program's warps get with one tile each."""
-    apart: bool
-    """The warps of a group have a matrix each, and do not split the depth."""
+    split: int
+    """Warps that split the depth: a whole group, or fewer if it has several matrices."""
     tiles: int
     share: int
     """Columns of the result per group of warps."""
 
 
 def gemv_fields(
-    weight: Matrix, unit: Glu | None, constant: bool, t: Tiling, apart: bool = False
+    weight: Matrix, unit: Glu | None, constant: bool, t: Tiling, matrices: int = 1
 ) -> dict[str, Any]:
     device, dtype, rows, depth, scaling = weight
     gated, least_width = unit is not None, 8
     if not (target(device).ptx or INTERPRETED):  # AMD's matrix units take 16 columns, from LDS
         t, least_width = t._replace(height=16, runs=1, held=1), 16
-    span = 16 if dtype.itemsize == 1 else 8
-    tile_depth = 4 * span * t.runs
-    stride = tile_depth * t.slices * (1 if apart else t.across)
+        t = t._replace(height=32, slices=1) if scaling in LAYOUTS else t
+    span = {"mxfp4": 32, HOPPER: 8}.get(str(scaling), 16 if dtype.itemsize == 1 else 8)
+    tile_depth = 64 if scaling == HOPPER else 4 * span * t.runs
+    stride = tile_depth * t.slices * t.across // matrices
     tiles = triton.cdiv(depth, stride)
     return schedule(device, t.across * t.down, t.release, True, t.registers) | {
         "outputs": rows // (1 + gated),
@@ -78,6 +84,8 @@ def gemv_fields(
         **(unit or Glu())._asdict(),
         "scaling": scaling,
         "fnuz": dtype == torch.float8_e4m3fnuz,
+        "mxfp4": scaling in LAYOUTS,
+        "hopper": scaling == HOPPER,
         "constant": constant,
         "height": t.height,
         "width": max(t.tokens * t.slices, least_width),
@@ -88,7 +96,7 @@ def gemv_fields(
         "span": span,
         "tile_depth": tile_depth,
         "stride": stride,
-        "apart": apart,
+        "split": t.across // matrices,
         "tiles": tiles,
         "share": t.height // t.slices // (1 + gated),
     }
@@ -118,6 +126,19 @@ def lanes(ROWS: tl.constexpr, pointer: tl.tensor, P: tl.constexpr) -> tl.tuple:
 
 
 @block
+def weight_lanes(pointer: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """`lanes` for a tile of weights. In the Hopper layout a load also holds the row 8 below."""
+    if P.mxfp4:
+        WARPS: tl.constexpr = P.across * P.down
+        i = tl.arange(0, P.height * P.tile_depth // 32 * WARPS)[:, None]
+        row = i // (32 * WARPS) * (16 if P.hopper else 8) + i // 4 % 8
+        found = i // 32 % WARPS, row, i % 4 * 32
+    else:
+        found = lanes(P.height, pointer, P)
+    return found
+
+
+@block
 def sums_at(P: tl.constexpr) -> tl.tuple:
     """The warp, row and column of each sum."""
     warp = tl.arange(0, P.across * P.down)[:, None, None]
@@ -144,8 +165,8 @@ def weight_row(first: tl.tensor, warp: tl.tensor, row: tl.tensor, P: tl.constexp
 @block
 def slice_start(tile: tl.tensor, warp: tl.tensor, row: tl.tensor, P: tl.constexpr) -> tl.tensor:
     start = tile * P.stride
-    if not P.apart:
-        start += warp % P.across * (P.slices * P.tile_depth)
+    if P.split > 1:
+        start += warp % P.split * (P.slices * P.tile_depth)
     return start + row % P.slices * P.tile_depth if P.slices > 1 else start
 
 
@@ -179,19 +200,48 @@ def operand(loaded: tl.tensor, ADJACENT: tl.constexpr, P: tl.constexpr) -> tl.te
 
 
 @block
+def load_mxfp4(weight: tl.tuple, scales: tl.tuple, tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Four words of codes for each of `weight_lanes`, and their scales."""
+    WORDS: tl.constexpr = tl.pointer_type(tl.int32)
+    pointer, row_stride, first = weight
+    warp, row, column = weight_lanes(pointer, P)
+    start, scales_ptr = slice_start(tile, warp, row, P), scales[0] + scales[1]
+    if P.hopper:
+        # Slices leave a load fewer than 8 pairs of rows, so several loads share a tile's 16.
+        EACH: tl.constexpr = 8 // P.slices
+        pair = row // 16 * EACH + row % 8 // P.slices
+        row = weight_row(first, warp, (pair // 8 * 16 + pair % 8) * P.slices, P)
+        codes_at, scales_at = hopper_offsets(row, start, row_stride, scales[2])
+        pointer, scales_ptr = pointer + codes_at + column // 2, (scales_ptr + scales_at).to(WORDS)
+    else:
+        row, start = weight_row(first, warp, row, P).to(tl.int64), start + column
+        pointer += row * row_stride + start // 32 * 16
+        scales_ptr += row * scales[2] + start // 32
+    inside = start < P.depth if P.depth % P.stride else True
+    words_ptr = pointer.to(WORDS) + tl.arange(0, 4)[None, :]
+    return tl.load(words_ptr, inside, 0, eviction_policy="evict_first"), tl.load(
+        scales_ptr, inside, 0
+    )
+
+
+@block
 def load_weights(
-    weight: tl.tuple, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
+    weight: tl.tuple, scales: tl.tuple, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
 ) -> tl.tuple:
     """`weight` is its pointer, its row stride, and the program's first column of the result.
 
     Each weight is used once, so it is the first thing that a cache may drop.
     """
-    pointer, row_stride, first = weight
-    warp, row, _ = lanes(P.height, pointer, P)
-    row_ptr = pointer + weight_row(first, warp, row, P).to(tl.int64) * row_stride
     tiles: tl.tuple = ()
-    for i in tl.static_range(COUNT):
-        tiles += (load_tile(row_ptr, first_tile + i, P.height, "evict_first", P),)
+    if P.mxfp4:
+        for i in tl.static_range(COUNT):
+            tiles += (load_mxfp4(weight, scales, first_tile + i, P),)
+    else:
+        pointer, row_stride, first = weight
+        warp, row, _ = lanes(P.height, pointer, P)
+        row_ptr = pointer + weight_row(first, warp, row, P).to(tl.int64) * row_stride
+        for i in tl.static_range(COUNT):
+            tiles += (load_tile(row_ptr, first_tile + i, P.height, "evict_first", P),)
     return tiles
 
 
@@ -200,7 +250,7 @@ def prefetch_scales(scales: tl.tuple, first: tl.tensor, P: tl.constexpr) -> None
     """`scales` is their pointer, the offset of this matrix's, and strides by row and by depth."""
     BLOCKS: tl.constexpr = P.scaling == "block"
     COUNT: tl.constexpr = (P.depth + SCALE_BLOCK - 1) // SCALE_BLOCK if BLOCKS else 1
-    if P.scaling is not None:
+    if P.scaling is not None and not P.mxfp4:
         for half in tl.static_range(tl.constexpr(1 + P.gated)):
             row = 2 * first + half if P.interleaved else first + half * P.outputs
             row //= SCALE_BLOCK if BLOCKS else 1
@@ -248,6 +298,7 @@ def accumulate(
     P: tl.constexpr,
 ) -> tl.tuple:
     """Add these tiles' products to `sums`, and under a norm the tokens' squares to `squares`."""
+    ADJACENT: tl.constexpr = 2 if P.mxfp4 else P.span // 4
     xs: tl.tuple = ()
     norms: tl.tuple = ()
     factors: tl.tuple = ()
@@ -264,11 +315,16 @@ def accumulate(
             ones = tl.full((sums.shape[0], 16, P.tile_depth), 1.0, tl.float32).to(x.dtype)
             squares = dot(ones, tl.trans(operand(multiply(x, x), 2, P), 0, 2, 1), squares)
             x = multiply(x, norms[i])
-        terms: tl.tuple = (tl.trans(operand(x, P.span // 4, P), 0, 2, 1),)
+        terms: tl.tuple = (tl.trans(operand(x, ADJACENT, P), 0, 2, 1),)
         if norm_ptr is not None and P.gemma:  # x + x * weight would round back to x
-            terms += (tl.trans(operand(xs[i], P.span // 4, P), 0, 2, 1),)
-        w = operand(tiles[i], P.span // 4, P)
-        if P.scaling is not None:
+            terms += (tl.trans(operand(xs[i], ADJACENT, P), 0, 2, 1),)
+        w = tiles[i]
+        if P.mxfp4:
+            w = widen_hopper(w[0], w[1], P) if P.hopper else widen_plain(w[0], w[1], P)
+        w = operand(w, ADJACENT, P)
+        if P.mxfp4:
+            w = w if x.dtype == tl.bfloat16 else (w.to(tl.float32) * HEADROOM).to(x.dtype)
+        elif P.scaling is not None:
             w = widen_fp8(w, x.dtype, P)
         elif w.dtype != x.dtype:  # a router in float32, as the sum of two narrow matrices
             rest = narrow(w - narrow(w, x.dtype).to(tl.float32), x.dtype)
@@ -311,7 +367,8 @@ def product(
     first = weight[2]
     HELD: tl.constexpr = P.held
     WARPS: tl.constexpr = P.across * P.down
-    if P.scaling is not None and P.scaling != "block":
+    BY_ROW: tl.constexpr = P.scaling == "tensor" or P.scaling == "channel"
+    if BY_ROW:
         warp, row, _ = sums_at(P)
         row_scales = tl.load(scales[0] + scales[1] + weight_row(first, warp, row, P) * scales[2])
     sums = tl.full((WARPS, P.height, P.width), 0.0, tl.float32)
@@ -319,12 +376,12 @@ def product(
     sums, squares = accumulate(sums, squares, held, 0, x_ptr, norm_ptr, scales, first, P)
     WHOLE: tl.constexpr = P.tiles // HELD * HELD
     for tile in tl.range(HELD, WHOLE, HELD, num_stages=1):
-        tiles = load_weights(weight, tile, HELD, P)
+        tiles = load_weights(weight, scales, tile, HELD, P)
         sums, squares = accumulate(sums, squares, tiles, tile, x_ptr, norm_ptr, scales, first, P)
     if P.tiles > WHOLE:
-        tiles = load_weights(weight, WHOLE, P.tiles - WHOLE, P)
+        tiles = load_weights(weight, scales, WHOLE, P.tiles - WHOLE, P)
         sums, squares = accumulate(sums, squares, tiles, WHOLE, x_ptr, norm_ptr, scales, first, P)
-    if P.scaling is not None and P.scaling != "block":
+    if BY_ROW:
         sums *= row_scales
     if norm_ptr is None:
         total = tl.sum(_fold(sums, P), 1)
@@ -332,6 +389,13 @@ def product(
         squares = tl.broadcast_to(tl.sum(squares, 1)[:, None, :], sums.shape)  # of 16 equal rows
         total, squares = add_pairs(_fold(sums, P), _fold(squares, P), 1)
         total *= tl.rsqrt(squares * (1.0 / 16 / P.depth) + eps)
+    if P.mxfp4 and x_ptr.dtype.element_ty == tl.bfloat16:
+        total *= HEADROOM
+    if P.hopper and P.slices > 1:  # from `load_mxfp4`'s order of rows
+        loads = tl.reshape(
+            total, (P.down, total.shape[1] // 16, P.slices, 2, 8 // P.slices, total.shape[2])
+        )
+        total = tl.reshape(tl.permute(loads, (0, 1, 3, 2, 4, 5)), total.shape)
     return total
 
 

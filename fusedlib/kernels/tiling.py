@@ -11,10 +11,13 @@ from triton import cdiv
 
 from fusedlib.kernels.launch import Release, bucket
 from fusedlib.kernels.target import target
+from fusedlib.reference.mxfp4 import HOPPER
 from fusedlib.reference.weights import Weight
 
 _SMALL = 2**24
 """Bytes of weights that wait in registers while the kernel before still runs."""
+_MXFP4_ROOM = {1: (2, 128), 8: (2, 128), 16: (2, 168), 32: (1, None)}
+"""By the tokens of a tile: how many tiles are held, and in how many registers."""
 
 
 class Matrix(NamedTuple):
@@ -28,8 +31,8 @@ class Matrix(NamedTuple):
 
 
 def matrix(weight: Weight) -> Matrix:
-    values = weight.values
-    return Matrix(values.device, values.dtype, values.shape[-2], values.shape[-1], weight.scaling)
+    values, (*_, rows, depth) = weight.values, weight.shape
+    return Matrix(values.device, values.dtype, rows, depth, weight.scaling)
 
 
 class Tiling(NamedTuple):
@@ -116,3 +119,23 @@ def _whole(
         if room
         else t._replace(held=1)
     )
+
+
+def mxfp4_tiling(weight: Matrix, tokens: int, copies: int, rows: int, matrices: int = 1) -> Tiling:
+    """For at least `rows` rows a warp. This rule comes from instruction counts, not from timing.
+
+    Decoding the weights takes over half of the instructions that an SM can issue while they
+    arrive. So tiles are tall, to share the tokens' loads, and a warp has at least six of them, to
+    share its last sums. A group of warps takes `matrices` matrices.
+    """
+    hopper = weight.scaling == HOPPER
+    height, tile_depth = (64, 64) if hopper else (32, 128)
+    slices = 1 if tokens > 1 else 64 // rows if hopper else 4
+    groups = copies * cdiv(weight.rows * slices, height)
+    steps = cdiv(weight.depth, tile_depth * slices * 6)
+    wanted = target(weight.device).processors * (9 if tokens == 1 else 48)  # one wave, or several
+    split = min(_across(groups, wanted, steps), 4, 16 // matrices)
+    held, registers = (3, 168) if tokens == matrices == 1 else _MXFP4_ROOM[tokens]
+    if not hopper:  # its tiles are twice as deep, and hold twice as much of the tokens
+        held, registers = 2 if tokens == 8 else 1, None
+    return Tiling(tokens, height, slices, split * matrices, 1, 1, held, "after the wait", registers)

@@ -9,6 +9,7 @@ from fusedlib.ops.declare import op
 from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.weights import check_weight, checked_norm
 from fusedlib.reference.activation import ACTIVATIONS
+from fusedlib.reference.mxfp4 import HOPPER
 from fusedlib.reference.weights import Norm, Weight
 
 MAX_TOKENS = 256
@@ -35,7 +36,7 @@ def experts(
 
     x: [tokens, hidden], with at most 256 tokens. It is not quantised.
     gate_up, down: [experts, 2 * inner, hidden], gate then up, and [experts, hidden, inner].
-        Either may have a bias for each expert.
+        Either may be MXFP4, and may have a bias for each expert.
     activation: "silu", "gelu_tanh", or gpt-oss's "swiglu_oai", which clamps at `limit`.
     interleaved: gate's and up's rows alternate.
     weights, ids: float32 and int32 [tokens, top_k], as `grouped_topk` returns them. An id that
@@ -55,8 +56,10 @@ def experts(
     elif limit is not None:
         raise InputError(f"limit applies to activation 'swiglu_oai' only; got {activation!r}")
     check_weight("down", down, x, {"experts": None, "hidden": hidden, "inner": None})
-    count, _, inner = down.values.shape
+    count, _, inner = down.shape
     check_weight("gate_up", gate_up, x, {"experts": count, "rows": 2 * inner, "hidden": hidden})
+    if (gate_up.scaling == HOPPER) != (down.scaling == HOPPER):
+        raise InputError(f"gate_up.scaling and down.scaling must both be {HOPPER!r}, or neither")
     check_rows("ids", ids, (torch.int32,), x.device)
     if ids.dim() != 2 or ids.shape[0] != tokens:
         raise InputError(f"ids must be [{tokens}, top_k]; got {list(ids.shape)}")

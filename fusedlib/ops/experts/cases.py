@@ -14,6 +14,8 @@ from fusedlib.ops.experts.peers import ADAPTERS
 from fusedlib.ops.linear import cases as linear
 from fusedlib.ops.linear.peers import W8A8
 from fusedlib.reference.activation import Glu
+from fusedlib.reference.formats import MX_BLOCK, round_up
+from fusedlib.reference.mxfp4 import HOPPER, HOPPER_TILE, LAYOUTS
 from fusedlib.reference.weights import SCALINGS, Scaling, Weight
 
 
@@ -41,7 +43,14 @@ def make_inputs(
     fp8_dtype: torch.dtype = torch.float8_e4m3fn,
     **options: Any,
 ) -> Inputs:
-    """`routing` is "uniform", "skewed", "repeated" or "invalid". See `_ids`."""
+    """`routing` is "uniform", "skewed", "repeated" or "invalid". See `_ids`.
+
+    MXFP4 has no odd sizes, so they are rounded up to whole tiles.
+    """
+    if scaling in LAYOUTS:
+        hidden, inner = (
+            round_up(n, HOPPER_TILE if scaling == HOPPER else MX_BLOCK) for n in (hidden, inner)
+        )
     like = (dtype, device, fp8_dtype)
     ids = _ids(tokens, count, top_k, routing, device)
     weights = torch.empty(tokens, top_k, device=device).uniform_(0.1, 1)
@@ -146,6 +155,7 @@ FUSION = Fusion(
         _case("DeepSeek-V2-Lite", (2048, 1408, 64, 6), "channel"),
         _case("Qwen3-30B-A3B", _QWEN, "block", "skewed", routing="skewed"),
         _case("Mixtral-8x7B", (4096, 14336, 8, 2), "tensor"),
+        _case("gpt-oss-20b", (2880, 2880, 32, 4), HOPPER, **_OAI),
     ],
     variants=[
         _case("Small", (64, 32, 5, 2), None, "residual", residual=True, scale=0.22),
@@ -165,6 +175,8 @@ FUSION = Fusion(
             "Small", (128, 32, 4, 2), "block", "1 + w, GeGLU", gemma=True, activation="gelu_tanh"
         ),
         _case("Small", (96, 72, 4, 3), "block", "biases, clamped", **_CLAMPED),
+        _case("Small", (192, 64, 4, 3), HOPPER, **_CLAMPED),
+        _case("Small", (160, 96, 4, 2), "mxfp4"),
     ],
     large=True,
     cases_for=cases_for,

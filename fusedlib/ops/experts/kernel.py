@@ -22,14 +22,18 @@ from fusedlib.kernels.gemv_blocks import (
     result_at,
     scale_strides,
     sums_at,
+    weight_lanes,
 )
 from fusedlib.kernels.launch import bucket, launch, optional_stride, row_stride
+from fusedlib.kernels.mxfp4_blocks import woven
 from fusedlib.kernels.sum_parts import sum_parts
 from fusedlib.kernels.target import block, narrow, prefetch, wait
-from fusedlib.kernels.tiling import Matrix, Tiling, matrix, tiling
+from fusedlib.kernels.tiling import Matrix, Tiling, matrix, mxfp4_tiling, tiling
 from fusedlib.ops.experts.grouping import group_pairs
+from fusedlib.ops.experts.weaving import weave
 from fusedlib.ops.linear.kernel import fusable, normed
 from fusedlib.reference.activation import Glu
+from fusedlib.reference.mxfp4 import HOPPER, LAYOUTS
 from fusedlib.reference.weights import Norm, Weight
 
 
@@ -50,6 +54,11 @@ def chosen(ids_ptr: tl.tensor, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """The expert in a token's slot, or -1. L1 is bypassed, as this may come before the wait."""
     expert = tl.load(ids_ptr + slot, slot < P.top_k, -1, cache_modifier=".cg")
     return tl.where(expert < P.experts, expert, -1).to(tl.int64)
+
+
+@block
+def slot_of(warp: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return warp % P.across // P.split if P.split > 1 else warp % P.across
 
 
 @block
@@ -103,12 +112,13 @@ def gate_up_kernel(
         pairs = member(members_ptr, job, lanes(P.width, inner_ptr, P)[1] // P.slices, P)
         x_ptr += tl.maximum(pairs, 0) // P.slots * x_stride
     pair = member(members_ptr, job, place, P)
-    out_ptr, live = inner_ptr + pair * P.outputs + column, (column < P.outputs) & (pair >= 0)
+    out_ptr = inner_ptr + pair * P.outputs + (woven(column) if P.hopper else column)
+    live = (column < P.outputs) & (pair >= 0)
     if expert >= 0:
         weight = (weight_ptr + expert * expert_stride, weight_stride, first)
-        held = load_weights(weight, 0, P.held, P)
-        share = tl.load(shares_ptr + pair // P.slots * shares_stride + pair % P.slots, pair >= 0)
         scales = (scales_ptr, expert * scale_expert_stride, scale_row_stride, scale_depth_stride)
+        held = load_weights(weight, scales, 0, P.held, P)
+        share = tl.load(shares_ptr + pair // P.slots * shares_stride + pair % P.slots, pair >= 0)
         prefetch_scales(scales, first, P)
         if bias_ptr is not None:
             bias = bias_of(bias_ptr + expert * bias_stride, first, P)
@@ -144,7 +154,7 @@ def down_kernel(
 ) -> None:
     """P.programs programs per job write its pairs' outputs.
 
-    With no list a job is a token, each warp takes one of its experts, and the output is their sum.
+    With no list a job is a token, P.split warps take each of its experts, and they are summed.
     """
     job = (tl.program_id(0) // P.programs).to(tl.int64)
     first = tl.program_id(0) % P.programs * (P.down * P.share)
@@ -153,9 +163,12 @@ def down_kernel(
     column, place = result_at(first, P)
     if members_ptr is None:
         owners_ptr += job * ids_stride
-        expert = tl.maximum(chosen(owners_ptr, lanes(P.height, weight_ptr, P)[0] % P.across, P), 0)
-        scaled = tl.maximum(chosen(owners_ptr, sums_at(P)[0] % P.across, P), 0)
-        inner_ptr += (job * P.slots + lanes(P.width, inner_ptr, P)[0] % P.across) * P.depth
+        expert = tl.maximum(chosen(owners_ptr, slot_of(weight_lanes(weight_ptr, P)[0], P), P), 0)
+        if P.mxfp4:
+            scaled = expert
+        else:
+            scaled = tl.maximum(chosen(owners_ptr, slot_of(sums_at(P)[0], P), P), 0)
+        inner_ptr += (job * P.slots + slot_of(lanes(P.width, inner_ptr, P)[0], P)) * P.depth
         used = True
     else:
         expert = tl.load(owners_ptr + job, cache_modifier=".cg").to(tl.int64)
@@ -166,13 +179,13 @@ def down_kernel(
     pair = member(members_ptr, job, place, P)
     if used:
         weight = (weight_ptr + expert * expert_stride, weight_stride, first)
-        held = load_weights(weight, 0, P.held, P)
         scales = (scales_ptr, scaled * scale_expert_stride, scale_row_stride, scale_depth_stride)
+        held = load_weights(weight, scales, 0, P.held, P)
         if P.constant:
             prefetch_scales(scales, first, P)
             wait(P)
         live = (column < P.outputs) & (pair >= 0)
-        if residual_ptr is not None:
+        if residual_ptr is not None and not P.mxfp4:
             residual = tl.load(residual_ptr + pair * residual_stride + column, live)
         if bias_ptr is not None:  # the activation carries the router's weight, but a bias does not
             if members_ptr is None:
@@ -185,6 +198,8 @@ def down_kernel(
             inside = (column < P.outputs) & (owner >= 0)
             bias = tl.load(bias_ptr + owner * bias_stride + column, inside, 0.0)
         y = product(held, weight, inner_ptr, None, scales, 0.0, P)
+        if residual_ptr is not None and P.mxfp4:  # whose product leaves no registers for it
+            residual = tl.load(residual_ptr + pair * residual_stride + column, live)
         if bias_ptr is not None:
             terms = share * bias.to(tl.float32)
             y += tl.sum(terms, 2, keep_dims=True) if members_ptr is None else terms
@@ -196,12 +211,16 @@ def down_kernel(
         wait(P)
 
 
-def gate_up_tiling(weight: Matrix, size: int, jobs: int) -> Tiling:
+def gate_up_tiling(weight: Matrix, size: int, jobs: int, interleaved: bool) -> Tiling:
+    if weight.scaling in LAYOUTS:
+        return mxfp4_tiling(weight, size, jobs, 16 if interleaved else 32)
     return tiling(weight, size, size == 1, jobs)._replace(release="after the wait")
 
 
 def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
     """With a warp for each expert, rows are cut into the most slices that leave none ragged."""
+    if weight.scaling in LAYOUTS:
+        return mxfp4_tiling(weight, size, jobs, 16, slots if size == 1 else 1)
     if size > 1:
         t = tiling(weight, size, False, jobs)  # with few jobs, more can be loaded before the wait
         return t._replace(held=3) if jobs <= 64 and not t.registers and size == 8 else t
@@ -235,8 +254,10 @@ def plan(
     slots = bucket(top_k) if size == 1 else top_k
     jobs = tokens * top_k if size == 1 else min(tokens * top_k, experts)
     both = (
-        gemv_fields(gate_up, glu, False, gate_up_tiling(gate_up, size, jobs)),
-        gemv_fields(down, None, constant, down_tiling(down, size, jobs, slots), apart=size == 1),
+        gemv_fields(gate_up, glu, False, gate_up_tiling(gate_up, size, jobs, glu.interleaved)),
+        gemv_fields(
+            down, None, constant, down_tiling(down, size, jobs, slots), slots if size == 1 else 1
+        ),
     )
     return tuple(
         ExpertsPlan(
@@ -271,6 +292,8 @@ def experts(
     if not tokens:
         return x.new_empty(x.shape)
     grouped = job_size(bucket(tokens), count, top_k) > 1
+    if gate_up.scaling == HOPPER:
+        x, norm = weave(x, norm), None
     x, norm = (normed(x, norm), None) if grouped else fusable(x, norm)
     norm_weight, eps, gemma = norm or (None, 0.0, False)
     glu = Glu(activation, limit, interleaved)

@@ -14,6 +14,7 @@ from fusedlib.ops.fp8_linear import cases as fp8_cases
 from fusedlib.ops.linear import linear, reference
 from fusedlib.ops.linear.peers import ADAPTERS, W8A8
 from fusedlib.reference.activation import OAI_ALPHA, Glu
+from fusedlib.reference.mxfp4 import HOPPER, LAYOUTS, scale_bytes
 from fusedlib.reference.norm import rms_norm
 from fusedlib.reference.weights import SCALINGS, Norm, Scaling, Weight, scales_shape
 
@@ -45,6 +46,12 @@ def random_weight(
     size = shape[-1] ** -0.5
     if scaling is None:
         return Weight(torch.empty(shape, dtype=dtype, device=device).normal_(0, size))
+    if scaling in LAYOUTS:
+        *experts, rows, depth = shape
+        stored = (rows // 4, depth * 2) if scaling == HOPPER else (rows, depth // 2)
+        codes = torch.empty(*experts, *stored, dtype=torch.uint8, device=device).random_()
+        scales = codes.new_empty(scales_shape(shape, scaling))
+        return Weight(codes, scales.random_(*scale_bytes(size)), scaling)
     codes = torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(0, _CODE_SIZE)
     scales = torch.empty(scales_shape(codes.shape, scaling), device=device).uniform_(0.5, 1.5)
     return Weight(codes.to(fp8_dtype), scales * (size / _CODE_SIZE), scaling)
@@ -176,7 +183,9 @@ def _quantizes(tokens: int, weight: Weight) -> bool:
 
 
 def labelled(label: str, scaling: Scaling | None) -> str:
-    return ", ".join(filter(None, [label, scaling and f"{scaling} scales"]))
+    return ", ".join(
+        filter(None, [label, scaling if scaling in LAYOUTS else scaling and f"{scaling} scales"])
+    )
 
 
 def _case(

@@ -15,6 +15,8 @@ from fusedlib.reference.weights import Norm, Weight
 GEMV_TOKENS = 8
 _WIDE = 2**14
 """With more rows than this, repeating a norm in every program costs more than a launch."""
+_WIDE_GEMMA = 2**12
+"""A 1 + weight norm takes a second product, for which a larger weight leaves no registers."""
 
 
 def takes_gemv(tokens: int, weight: Weight) -> bool:
@@ -67,7 +69,8 @@ def linear(
 ) -> Tensor:
     glu = Glu(activation) if gated else None
     if takes_gemv(len(x), weight):
-        apart = len(x) > 1 and len(weight.values) > _WIDE
+        widest = _WIDE_GEMMA if norm is not None and norm.gemma else _WIDE
+        apart = len(x) > 1 and len(weight.values) > widest
         x, norm = (normed(x, norm), None) if apart else fusable(x, norm)
         return gemv(x, weight, norm, glu, scale, gate, residual, out_dtype, constant)
     x, scales = quantized(x, weight, norm) if weight.scaling else (normed(x, norm), None)
