@@ -93,7 +93,7 @@ def glu(gate: tl.tensor, up: tl.tensor, P: tl.constexpr) -> tl.tensor:
     else:
         g = tl.minimum(gate.to(tl.float32), P.limit, propagate_nan=tl.PropagateNan.ALL)
         u = tl.clamp(up.to(tl.float32), -P.limit, P.limit, propagate_nan=tl.PropagateNan.ALL)
-        y = g * sigmoid(_OAI_ALPHA * g, P) * (u + 1.0)
+        y = g * sigmoid(g * _OAI_ALPHA, P) * (u + 1.0)
     return y
 
 

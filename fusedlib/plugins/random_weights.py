@@ -4,14 +4,21 @@ An engine's dummy weights make activations vanish or overflow, so that all token
 few experts and an MoE model reads a fraction of its real bytes.
 """
 
+import re
+
 import torch
 from torch import nn
+
+from fusedlib.reference.mxfp4 import scale_bytes
 
 _CODE = 64
 """The spread of the FP8 codes, whose largest is 448."""
 _ATTENTION_GAIN = 0.25
 """Attention averages over a sequence. At full gain, its tokens would grow alike layer by layer."""
 _LARGEST_INPUT = 32
+_RANGES = {"A_log": (0, 2.8), "dt_bias": (-6.9, -2.3), "sinks": (-1, 3)}
+"""Gated DeltaNet forgets at 1 to 16 times a step of 0.001 to 0.1, as Mamba starts out."""
+_ADD_ONE = ("GemmaRMSNorm", "Gemma3RMSNorm")
 
 
 @torch.no_grad()
@@ -21,13 +28,24 @@ def fill(model: nn.Module) -> None:
     random = torch.Generator(next(iter(parameters.values())).device).manual_seed(0)
 
     def spread(name: str) -> float:
-        gain = _ATTENTION_GAIN if ".o_proj." in name else 1
-        return 1 if "embed_tokens" in name else gain / parameters[name].shape[-1] ** 0.5
+        if embedding := re.search(r"(^|\.)(embed_tokens|embedding)\.", name):
+            decoder = model.get_submodule(name[: embedding.start()])
+            return 1 / float(getattr(decoder, "normalizer", 1))  # Gemma scales it up
+        gain = _ATTENTION_GAIN if ".o_proj." in name or ".out_proj." in name else 1
+        return float(gain / parameters[name].shape[-1] ** 0.5)
 
     for name, data in parameters.items():
-        if data.is_meta or not data.is_floating_point():
+        owner, _, field = name.rpartition(".")
+        if data.is_meta:
             continue
-        if "weight_scale" in name:
+        if not data.is_floating_point():
+            scales = parameters.get(f"{name}_scale")
+            if scales is not None and data.dtype == scales.dtype == torch.uint8:  # MXFP4
+                data.random_(generator=random)
+                scales.random_(*scale_bytes(spread(name) / 2**0.5), generator=random)
+        elif field in _RANGES:
+            data.uniform_(*_RANGES[field], generator=random)
+        elif "weight_scale" in name:
             scale = spread(name.rpartition("_scale")[0]) / _CODE
             data.uniform_(0.75 * scale, 1.25 * scale, generator=random)
         elif name.endswith("input_scale"):
@@ -38,9 +56,10 @@ def fill(model: nn.Module) -> None:
             codes = torch.empty_like(data, dtype=torch.bfloat16).normal_(0, _CODE, generator=random)
             largest = torch.finfo(data.dtype).max
             data.copy_(codes.clamp_(-largest, largest))
-        elif data.dim() > 1:
+        elif data.dim() > 1 and not field.endswith("bias"):
             data.normal_(0, spread(name), generator=random)
         elif "norm" in name:
-            data.uniform_(0.75, 1.25, generator=random)
+            adds_one = type(model.get_submodule(owner)).__name__ in _ADD_ONE
+            data.uniform_(0.75 - adds_one, 1.25 - adds_one, generator=random)
         else:
             data.normal_(0, 0.02, generator=random)

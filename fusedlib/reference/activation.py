@@ -37,6 +37,9 @@ class Glu(NamedTuple):
         return self.of_gate(gate) * self.of_up(up)
 
 
+GPT_OSS = Glu("swiglu_oai", limit=7.0, interleaved=True)
+
+
 def silu_mul(x: Tensor, precision: torch.dtype = torch.float32) -> Tensor:
     """silu(gate) * up for x = gate | up, with the two roundings that eager PyTorch makes."""
     gate, up = x.to(precision).chunk(2, -1)

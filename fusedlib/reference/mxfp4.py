@@ -5,13 +5,14 @@ each 16 x 64 tile is stored in the order in which a warp's lanes hold it for `mm
 """
 
 import math
+from typing import Final
 
 import torch
 from torch import Tensor
 
 from fusedlib.reference.formats import Format, Quantized
 
-HOPPER = "mxfp4_hopper"
+HOPPER: Final = "mxfp4_hopper"
 LAYOUTS = ("mxfp4", HOPPER)
 HOPPER_TILE = 64
 """Both sides of a matrix in the Hopper layout are multiples of this."""
@@ -20,12 +21,16 @@ _BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
 """Where each of four codes keeps its bits, lowest first, in 16 of the Hopper layout."""
 
 
+def plain(values: Tensor, scales: Tensor, layout: str) -> tuple[Tensor, Tensor]:
+    """The values and scales in a checkpoint's layout."""
+    if layout == HOPPER:
+        return _plain_values(values), _plain_scales(scales)[..., : 4 * values.shape[-2], :]
+    return values, scales
+
+
 def dequantize(values: Tensor, scales: Tensor, layout: str) -> Tensor:
     """As float32 [..., N, K]."""
-    if layout == HOPPER:
-        values = _plain_values(values)
-        scales = _plain_scales(scales)[..., : values.shape[-2], :]
-    return Quantized(values, scales, None, None, Format("mxfp4")).dequantize()
+    return Quantized(*plain(values, scales, layout), None, None, Format("mxfp4")).dequantize()
 
 
 def scale_bytes(spread: float) -> tuple[int, int]:
@@ -37,9 +42,10 @@ def scale_bytes(spread: float) -> tuple[int, int]:
 def _plain_values(values: Tensor) -> Tensor:
     *experts, rows, width = values.shape
     halves = values[..., ::2].int() | values[..., 1::2].int() << 8
-    codes = torch.stack(
-        [sum((halves >> at & 1) << bit for bit, at in enumerate(bits)) for bits in _BITS], -1
-    )  # type: ignore[misc]
+    places = torch.tensor(_BITS, dtype=torch.int32, device=values.device).T
+    codes = torch.zeros_like(halves[..., None] >> places[0])
+    for bit, at in enumerate(places):
+        codes |= (halves[..., None] >> at & 1) << bit
     pairs = (codes[..., ::2, :] | codes[..., 1::2, :] << 4).to(torch.uint8)
     # Row 8 h + 2 q + r of a tile has its byte 8 m + 4 n + c at [q, r, c, m, n, h].
     tiles = pairs.reshape(-1, 4, width // 128, 2, 4, 4, 2, 2)

@@ -41,7 +41,9 @@ def test_quantised_weights_lie_within_half_a_step(scaling):
     [
         *(("linear", v, 20, {"outputs": 528 // (1 + (v in (0, 2)))}) for v in (2, 3)),
         *(("linear", v, 20, {"outputs": 520}) for v in (7, 8)),
-        ("experts", 6, 5, {}),
+        *(("experts", variant, 5, {}) for variant in (6, 7, 8)),
+        ("experts", 7, 1, {"hidden": 64, "inner": 64, "interleaved": False, "routing": "uniform"}),
+        ("experts", 7, 3, {"hidden": 1600, "count": 1, "top_k": 1, "routing": "uniform"}),
         ("linear", 1, 70, {"outputs": 515, "depth": 1100}),
         *(("experts", variant, 1, {}) for variant in (1, 2, 3)),
         ("experts", 0, 40, {"routing": "skewed"}),
@@ -60,6 +62,10 @@ def changed(key, change):
     return lambda inputs: {key: change(inputs[key])}
 
 
+def shifted_by_a_byte(weight):
+    return weight._replace(values=functional.pad(weight.values, (1, 3))[..., 1:-3])
+
+
 def rolled_scales(weight):
     return weight._replace(scales=weight.scales.roll(1, -1 if weight.scaling == "block" else -2))
 
@@ -75,6 +81,7 @@ def rolled_scales(weight):
         ("linear", 2, changed("weight", rolled_scales)),
         ("linear", 7, lambda _: {"activation": "silu"}),
         ("linear", 8, changed("gate", lambda gate: gate + 0.1)),
+        ("experts", 7, changed("gate_up", lambda w: w._replace(scales=w.scales.roll(1, -1)))),
         ("experts", 6, changed("limit", lambda limit: limit * 1.1)),
         ("experts", 6, changed("down", lambda w: w._replace(bias=w.bias * 0.9))),
         ("experts", 1, changed("down", rolled_scales)),
@@ -165,6 +172,21 @@ def test_the_byte_floor_counts_the_experts_that_the_ids_touch(tokens, routing):
         ("linear", 1, lambda _: {"activation": "gelu_tanh"}, "pass gated=True"),
         ("linear", 0, lambda _: {"activation": "relu"}, "activation must be"),
         ("linear", 8, changed("gate", torch.Tensor.flatten), "gate must have"),
+        ("linear", 1, changed("weight", lambda w: w._replace(scaling="mxfp4")), "only experts"),
+        ("experts", 7, changed("down", lambda w: w._replace(scaling="mxfp4")), "must stand for"),
+        (
+            "experts",
+            7,
+            changed("down", lambda w: fl.Weight.quantize(w.dequantize(), "mxfp4")),
+            "or neither",
+        ),
+        (
+            "experts",
+            8,
+            changed("down", lambda w: w._replace(scales=w.scales.float())),
+            "scales must",
+        ),
+        ("experts", 8, changed("down", shifted_by_a_byte), "multiple of 4 bytes"),
         ("experts", 0, lambda _: {"limit": 7.0}, "limit applies to"),
         ("experts", 6, lambda _: {"limit": None}, "limit must be a finite number"),
         ("experts", 0, changed("ids", torch.Tensor.long), "ids must have dtype"),

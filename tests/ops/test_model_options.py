@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gemma3 import modeling_gemma3 as gemma
 from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
@@ -85,3 +86,22 @@ def test_linear_topk_and_experts_are_gpt_osss_mlp(tokens, backend, device):
     unit = {"activation": "swiglu_oai", "limit": 7.0, "interleaved": True}
     y = fl.experts(x, first, second, *routes, **unit, backend=backend)
     torch.testing.assert_close(y, mlp(x[None])[0][0], atol=1e-4, rtol=1e-5)
+
+
+def test_mxfp4_weights_are_what_transformers_reads_from_a_checkpoint():
+    values = torch.randn(2, 8, 64) * torch.logspace(-3, 3, 8)[:, None]
+    weight = fl.Weight.quantize(values, "mxfp4")
+    theirs = convert_moe_packed_tensors(weight.values.unflatten(-1, (-1, 16)), weight.scales)
+    assert torch.equal(weight.dequantize(), theirs.mT.float())
+    assert ((weight.dequantize() - values).norm(dim=-1) < 0.2 * values.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("layout", ["mxfp4", "mxfp4_hopper"])
+def test_mxfp4_scales_may_lie_far_from_one(layout, device):
+    fusion, sizes = fl.FUSIONS["experts"], {"hidden": 64, "inner": 64, "count": 1, "top_k": 1}
+    inputs = fusion.make_inputs(1, torch.bfloat16, device, **sizes, scaling=layout, norm=False)
+    usual = fl.experts(**inputs, backend="triton")
+    inputs["gate_up"].scales.add_(40)
+    inputs["x"] *= 2.0**-40
+    inputs["down"].scales.sub_(40)
+    assert torch.equal(fl.experts(**inputs, backend="triton") * 2.0**40, usual)

@@ -13,7 +13,7 @@ from fusedlib.ops.experts import MAX_TOKENS, experts, reference
 from fusedlib.ops.experts.peers import ADAPTERS
 from fusedlib.ops.linear import cases as linear
 from fusedlib.ops.linear.peers import W8A8
-from fusedlib.reference.activation import Glu
+from fusedlib.reference.activation import GPT_OSS, Glu
 from fusedlib.reference.formats import MX_BLOCK, round_up
 from fusedlib.reference.mxfp4 import HOPPER, HOPPER_TILE, LAYOUTS
 from fusedlib.reference.weights import SCALINGS, Scaling, Weight
@@ -140,8 +140,13 @@ def cases_for(model: Model) -> dict[str, dict[str, Any]]:
 
 
 _QWEN = (2048, 768, 128, 8)
-_OAI: dict[str, Any] = {"bias": True, "activation": "swiglu_oai", "limit": 7.0, "interleaved": True}
-_CLAMPED = _OAI | {"limit": 1.5, "routing": "invalid", "residual": True, "scale": 0.5}
+_OAI: dict[str, Any] = {"bias": True, **GPT_OSS._asdict()}
+_CLAMPED: dict[str, Any] = _OAI | {
+    "limit": 1.5,
+    "routing": "invalid",
+    "residual": True,
+    "scale": 0.5,
+}
 
 FUSION = Fusion(
     name="experts",
