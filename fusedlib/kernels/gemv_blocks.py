@@ -200,23 +200,23 @@ def operand(loaded: tl.tensor, ADJACENT: tl.constexpr, P: tl.constexpr) -> tl.te
 
 
 @block
-def load_mxfp4(weight: tl.tuple, scales: tl.tuple, tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def load_mxfp4(weight: tl.tuple, tile: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """Four words of codes for each of `weight_lanes`, and their scales."""
     WORDS: tl.constexpr = tl.pointer_type(tl.int32)
-    pointer, row_stride, first = weight
+    pointer, row_stride, first, scales_ptr, scale_stride = weight
     warp, row, column = weight_lanes(pointer, P)
-    start, scales_ptr = slice_start(tile, warp, row, P), scales[0] + scales[1]
+    start = slice_start(tile, warp, row, P)
     if P.hopper:
         # Slices leave a load fewer than 8 pairs of rows, so several loads share a tile's 16.
         EACH: tl.constexpr = 8 // P.slices
         pair = row // 16 * EACH + row % 8 // P.slices
         row = weight_row(first, warp, (pair // 8 * 16 + pair % 8) * P.slices, P)
-        codes_at, scales_at = hopper_offsets(row, start, row_stride, scales[2])
+        codes_at, scales_at = hopper_offsets(row, start, row_stride, scale_stride)
         pointer, scales_ptr = pointer + codes_at + column // 2, (scales_ptr + scales_at).to(WORDS)
     else:
         row, start = weight_row(first, warp, row, P).to(tl.int64), start + column
         pointer += row * row_stride + start // 32 * 16
-        scales_ptr += row * scales[2] + start // 32
+        scales_ptr += row * scale_stride + start // 32
     inside = start < P.depth if P.depth % P.stride else True
     words_ptr = pointer.to(WORDS) + tl.arange(0, 4)[None, :]
     return tl.load(words_ptr, inside, 0, eviction_policy="evict_first"), tl.load(
@@ -226,16 +226,17 @@ def load_mxfp4(weight: tl.tuple, scales: tl.tuple, tile: tl.tensor, P: tl.conste
 
 @block
 def load_weights(
-    weight: tl.tuple, scales: tl.tuple, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
+    weight: tl.tuple, first_tile: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
 ) -> tl.tuple:
     """`weight` is its pointer, its row stride, and the program's first column of the result.
 
+    For MXFP4, the pointer to its scales and their row stride follow.
     Each weight is used once, so it is the first thing that a cache may drop.
     """
     tiles: tl.tuple = ()
     if P.mxfp4:
         for i in tl.static_range(COUNT):
-            tiles += (load_mxfp4(weight, scales, first_tile + i, P),)
+            tiles += (load_mxfp4(weight, first_tile + i, P),)
     else:
         pointer, row_stride, first = weight
         warp, row, _ = lanes(P.height, pointer, P)
@@ -376,10 +377,10 @@ def product(
     sums, squares = accumulate(sums, squares, held, 0, x_ptr, norm_ptr, scales, first, P)
     WHOLE: tl.constexpr = P.tiles // HELD * HELD
     for tile in tl.range(HELD, WHOLE, HELD, num_stages=1):
-        tiles = load_weights(weight, scales, tile, HELD, P)
+        tiles = load_weights(weight, tile, HELD, P)
         sums, squares = accumulate(sums, squares, tiles, tile, x_ptr, norm_ptr, scales, first, P)
     if P.tiles > WHOLE:
-        tiles = load_weights(weight, scales, WHOLE, P.tiles - WHOLE, P)
+        tiles = load_weights(weight, WHOLE, P.tiles - WHOLE, P)
         sums, squares = accumulate(sums, squares, tiles, WHOLE, x_ptr, norm_ptr, scales, first, P)
     if BY_ROW:
         sums *= row_scales

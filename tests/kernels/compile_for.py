@@ -82,6 +82,8 @@ def jobs_of(fusion, name, thorough):
     # The chain's kernels take seconds each to compile, so each target gets only what it needs.
     jobs = [(fusion.cases[0], 1), most]
     jobs += [(case, 4) for case in fusion.variants if "fnuz" in case.label and name == "gfx942"]
+    if name in ("sm_90", "gfx942"):
+        jobs += [(case, 1) for case in fusion.cases if "mxfp4" in case.label]
     if thorough:
         safe = [case for case in fusion.variants if not case.params.get("constant")]
         jobs += [(fusion.cases[1], 4), (fusion.cases[2], 1), (safe[0], 1)]

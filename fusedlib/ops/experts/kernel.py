@@ -115,10 +115,12 @@ def gate_up_kernel(
     out_ptr = inner_ptr + pair * P.outputs + (woven(column) if P.hopper else column)
     live = (column < P.outputs) & (pair >= 0)
     if expert >= 0:
-        weight = (weight_ptr + expert * expert_stride, weight_stride, first)
-        scales = (scales_ptr, expert * scale_expert_stride, scale_row_stride, scale_depth_stride)
-        held = load_weights(weight, scales, 0, P.held, P)
+        weight: tl.tuple = (weight_ptr + expert * expert_stride, weight_stride, first)
+        if P.mxfp4:
+            weight += (scales_ptr + expert * scale_expert_stride, scale_row_stride)
+        held = load_weights(weight, 0, P.held, P)
         share = tl.load(shares_ptr + pair // P.slots * shares_stride + pair % P.slots, pair >= 0)
+        scales = (scales_ptr, expert * scale_expert_stride, scale_row_stride, scale_depth_stride)
         prefetch_scales(scales, first, P)
         if bias_ptr is not None:
             bias = bias_of(bias_ptr + expert * bias_stride, first, P)
@@ -164,10 +166,7 @@ def down_kernel(
     if members_ptr is None:
         owners_ptr += job * ids_stride
         expert = tl.maximum(chosen(owners_ptr, slot_of(weight_lanes(weight_ptr, P)[0], P), P), 0)
-        if P.mxfp4:
-            scaled = expert
-        else:
-            scaled = tl.maximum(chosen(owners_ptr, slot_of(sums_at(P)[0], P), P), 0)
+        scaled = tl.maximum(chosen(owners_ptr, slot_of(sums_at(P)[0], P), P), 0)
         inner_ptr += (job * P.slots + slot_of(lanes(P.width, inner_ptr, P)[0], P)) * P.depth
         used = True
     else:
@@ -178,9 +177,11 @@ def down_kernel(
         used = expert >= 0
     pair = member(members_ptr, job, place, P)
     if used:
-        weight = (weight_ptr + expert * expert_stride, weight_stride, first)
+        weight: tl.tuple = (weight_ptr + expert * expert_stride, weight_stride, first)
+        if P.mxfp4:
+            weight += (scales_ptr + expert * scale_expert_stride, scale_row_stride)
+        held = load_weights(weight, 0, P.held, P)
         scales = (scales_ptr, scaled * scale_expert_stride, scale_row_stride, scale_depth_stride)
-        held = load_weights(weight, scales, 0, P.held, P)
         if P.constant:
             prefetch_scales(scales, first, P)
             wait(P)

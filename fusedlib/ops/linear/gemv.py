@@ -62,13 +62,13 @@ def gemv_kernel(
     weight = (weight_ptr, weight_stride, first)
     scales = (scales_ptr, 0, scale_row_stride, scale_depth_stride)
     if P.constant:
-        held = load_weights(weight, scales, 0, P.held, P)
+        held = load_weights(weight, 0, P.held, P)
     prefetch_scales(scales, first, P)
     if norm_ptr is not None:
         prefetch(norm_ptr, P.depth, first == 0, P)
     wait(P)
     if not P.constant:
-        held = load_weights(weight, scales, 0, P.held, P)
+        held = load_weights(weight, 0, P.held, P)
 
     column, token = result_at(first, P)
     token += first_token
