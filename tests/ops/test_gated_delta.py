@@ -9,6 +9,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Q
 
 import fusedlib as fl
 from fusedlib.layers.delta import Delta, DeltaState, delta_block
+from fusedlib.study.benchmarks.timing import Graph
 from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import check_one
 
@@ -82,6 +83,32 @@ def test_rejected_drafts_leave_exactly_what_plain_decoding_holds(backend, state_
         )  # a GEMM's sums follow its size
         state = given["state_cache"][own[kept - 1]]
         torch.testing.assert_close(state, plain["state_cache"][1], **exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [1, 16])
+@pytest.mark.parametrize("case", FUSION.cases[:2], ids=["plain", "verify"])
+def test_a_graph_whose_kernels_start_early_repeats_the_eager_step(case, requests):
+    given, results = FUSION.inputs(case, requests, device="cuda"), []
+    x, before = given["x"], {name: given[name].clone() for name in FUSION.overwrites}
+    projection = fl.Weight(x.new_empty(given["qkvz"].shape[1], x.shape[1]).normal_(0, 0.02))
+
+    def step():
+        results.append(FUSION.op(**given | {"qkvz": fl.linear(x, projection, constant=True)}))
+
+    def from_the_start(run):
+        for name, cache in before.items():
+            given[name].copy_(cache)
+        run()
+
+    graph = Graph([step])
+    captured = results[-1]
+    for _ in range(20):
+        x.normal_()
+        from_the_start(graph.replay)
+        replayed = [part.clone() for part in captured]
+        from_the_start(step)
+        torch.testing.assert_close(replayed, results.pop(), rtol=0, atol=0, equal_nan=True)
 
 
 def checked(kernel, variant=0, device=CPU, **params):
