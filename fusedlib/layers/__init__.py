@@ -9,6 +9,10 @@ x + all_reduce(its own output).
 """
 
 from fusedlib.layers.blocks import attention_block, mlp_block, moe_block
+from fusedlib.layers.delta import Delta, DeltaState, delta_block
 from fusedlib.layers.weights import Attention, Mlp, Moe, PagedCache
 
-__all__ = ["Attention", "Mlp", "Moe", "PagedCache", "attention_block", "mlp_block", "moe_block"]
+__all__ = [
+    "Attention", "Delta", "DeltaState", "Mlp", "Moe", "PagedCache", "attention_block",
+    "delta_block", "mlp_block", "moe_block",
+]  # fmt: skip

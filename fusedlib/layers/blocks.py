@@ -1,7 +1,8 @@
 """The attention, MLP and MoE blocks of a decode step."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from fusedlib.ops.decode_attention import decode_attention
 from fusedlib.ops.experts import experts
 from fusedlib.ops.grouped_topk import grouped_topk
 from fusedlib.ops.linear import linear
-from fusedlib.reference.weights import Weight
+from fusedlib.ops.rms_norm_quant import rms_norm
+from fusedlib.reference.weights import Norm, Weight
 
 AllReduce = Callable[[Tensor], Tensor]
 
@@ -28,23 +30,26 @@ def attention_block(
 ) -> Tensor:
     """Norm and QKV projection; QK-norm, RoPE, cache write and attention; output projection."""
     a, chained = attention, _chained(backend)
-    qkv = linear(x, a.qkv, norm=a.norm, **chained).unflatten(1, (a.heads + 2 * a.kv_heads, -1))
-    q, k, v = qkv.split([a.heads, a.kv_heads, a.kv_heads], 1)
-    heads = decode_attention(
+    heads = [a.heads * (1 + a.gated), a.kv_heads, a.kv_heads]
+    qkv = linear(x, a.qkv, norm=a.norm, **chained)
+    q, k, v = qkv.unflatten(1, (sum(heads), -1)).split(heads, 1)
+    q, gate = (q[:, 0::2], q[:, 1::2]) if a.gated else (q, None)
+    inner = decode_attention(
         q, cache.keys, cache.values, cache.block_table, cache.lengths, scale=a.scale,
         k_scale=cache.k_scale, v_scale=cache.v_scale, k=k, v=v, positions=positions,
-        table=a.table, style=a.style, **_head_norms(a), **chained,
+        table=a.table, style=a.style, window=a.window, sinks=a.sinks, gate=gate,
+        tokens_each=len(x) // len(cache.lengths) if len(x) else 1, **_head_norms(a), **chained,
     ).flatten(1)  # fmt: skip
-    y = linear(heads, a.output, scale=a.multiplier, residual=None if all_reduce else x, **chained)
-    return x + all_reduce(y) if all_reduce else y
+    return add_output(x, inner, a.output, a.multiplier, a.after, all_reduce, backend)
 
 
 def mlp_block(
     x: Tensor, mlp: Mlp, *, all_reduce: AllReduce | None = None, backend: str = "auto"
 ) -> Tensor:
-    """Norm, gate, up and SwiGLU; down projection."""
-    y = _mlp(x, mlp, mlp.gate_up, mlp.down, None if all_reduce else x, backend)
-    return x + all_reduce(y) if all_reduce else y
+    """Norm, gate, up and activation; down projection."""
+    gated: dict[str, Any] = {"gated": True, "activation": mlp.activation}
+    inner = linear(x, mlp.gate_up, norm=mlp.norm, **gated, **_chained(backend))
+    return add_output(x, inner, mlp.down, mlp.multiplier, mlp.after, all_reduce, backend)
 
 
 def moe_block(
@@ -60,22 +65,39 @@ def moe_block(
     padding: bool [tokens]. These rows go to no routed expert, so they read no weights.
     """
     y, chained = None if all_reduce else x, _chained(backend)
+    project: Callable[..., Tensor] = partial(linear, x, norm=moe.norm, **chained)
     if moe.shared:
-        y = _mlp(x, moe, *moe.shared, y, backend)
-    logits = linear(x, moe.router, norm=moe.norm, out_dtype=torch.float32, **chained)
+        gate = moe.shared_gate and project(moe.shared_gate, out_dtype=torch.float32)
+        inner = project(moe.shared[0], gated=True)
+        y = linear(inner, moe.shared[1], gate=gate, scale=moe.multiplier, residual=y, **chained)
+    logits = project(moe.router, out_dtype=torch.float32)
     weights, ids = grouped_topk(logits, **moe.routing, padding=padding, backend=backend)
     y = experts(
         x, moe.gate_up, moe.down, weights, ids, norm=moe.norm, scale=moe.multiplier, residual=y,
-        **chained,
+        **moe.activation or {}, **chained,
     )  # fmt: skip
     return x + all_reduce(y) if all_reduce else y
 
 
-def _mlp(
-    x: Tensor, of: Mlp | Moe, gate_up: Weight, down: Weight, residual: Tensor | None, backend: str
+def add_output(
+    x: Tensor,
+    inner: Tensor,
+    weight: Weight,
+    multiplier: float,
+    after: Norm | None,
+    all_reduce: AllReduce | None,
+    backend: str,
 ) -> Tensor:
-    inner = linear(x, gate_up, norm=of.norm, gated=True, **_chained(backend))
-    return linear(inner, down, scale=of.multiplier, residual=residual, **_chained(backend))
+    """A block's last projection, added to the stream: in one launch if nothing comes between."""
+    if not (all_reduce or after):
+        return linear(inner, weight, scale=multiplier, residual=x, **_chained(backend))
+    y = linear(inner, weight, **_chained(backend))
+    y = all_reduce(y) if all_reduce else y
+    return torch.add(x, normalize(y, after, backend) if after else y, alpha=multiplier)
+
+
+def normalize(x: Tensor, norm: Norm, backend: str = "auto") -> Tensor:
+    return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, gemma=norm.gemma, backend=backend))
 
 
 def _chained(backend: str) -> dict[str, Any]:
@@ -86,6 +108,6 @@ def _head_norms(attention: Attention) -> dict[str, Any]:
     q, k = attention.q_norm, attention.k_norm
     if q is None and k is None:
         return {}
-    if q is None or k is None or q.eps != k.eps:
-        raise InputError("attention: q_norm and k_norm go together, with the same eps")
-    return {"q_weight": q.weight, "k_weight": k.weight, "eps": q.eps}
+    if q is None or k is None or (q.eps, q.gemma) != (k.eps, k.gemma):
+        raise InputError("attention: q_norm and k_norm go together, with the same eps and gemma")
+    return {"q_weight": q.weight, "k_weight": k.weight, "eps": q.eps, "gemma": q.gemma}
