@@ -4,80 +4,37 @@ An engine supplies an `Adapter`. Each block is taken by itself, and one that the
 read runs the engine's own module between ours.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedlib import layers
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.kernels.capture import capturing, chain_of
-from fusedlib.ops.rms_norm_quant import rms_norm
-from fusedlib.plugins.layers import check_plain_norms
+from fusedlib.layers.blocks import normalize
+from fusedlib.plugins.adapter import ATTENTION, DELTA, MLP, MOE, Adapter, Block, read_norm
 from fusedlib.plugins.rules import batch_limit, refusal
 from fusedlib.plugins.sites import Left, Report, Site
-from fusedlib.reference.weights import SCALINGS, Norm, Weight, scales_shape
 
-ATTENTION, MLP, MOE = "attention block", "MLP block", "MoE block"
-
-
-class Block(NamedTuple):
-    """Half of a decoder layer."""
-
-    kind: str
-    where: str
-    norm: nn.Module
-    module: nn.Module
-    multiplier: float
-    ours: layers.Attention | layers.Mlp | layers.Moe | None = None
-    """None if the block is left to the engine."""
-
-
-class Adapter(ABC):
-    """How to read one engine's modules. A reader raises `Left` for what the chain cannot serve."""
-
-    engine: str
-    all_reduce: Callable[[Tensor], Tensor] | None = None
-
-    @abstractmethod
-    def weight(self, linear: Any) -> Weight: ...
-
-    @abstractmethod
-    def attention(self, module: Any, norm: Norm, multiplier: float) -> layers.Attention: ...
-
-    @abstractmethod
-    def moe(self, module: Any, norm: Norm, multiplier: float) -> layers.Moe: ...
-
-    @abstractmethod
-    def cache(self, module: Any) -> layers.PagedCache:
-        """An attention module's cache, in the step that is running."""
-
-    @abstractmethod
-    def padding(self, tokens: int) -> Tensor | None:
-        """Which of this step's rows only fill a CUDA graph's batch."""
-
-    @abstractmethod
-    def run(self, block: Block, normed: Tensor, positions: Tensor) -> Tensor:
-        """The engine's own module, for a block that was left."""
-
-    def swiglu(self, module: Any) -> tuple[Weight, Weight]:
-        """An MLP's gate_up and down."""
-        if not hasattr(module, "gate_up_proj") or getattr(module, "expert_gate", None) is not None:
-            raise Left("it is not a plain SwiGLU MLP with merged gate and up weights")
-        activation = type(getattr(module.act_fn, "act", module.act_fn)).__name__
-        if activation != "SiluAndMul":
-            raise Left(f"its activation is {activation}")
-        return self.weight(module.gate_up_proj), self.weight(module.down_proj)
+Hidden = Tensor | tuple[Tensor, list[Tensor]]
+"""A decoder's result: its final hidden states, and any layers' inputs that a draft model reads."""
 
 
 class Chain:
-    """The decode step of `decoder`, the module that holds `embed_tokens`, `layers` and `norm`."""
+    """The decode step of `decoder`, the module that holds the embedding, `layers` and `norm`.
 
-    def __init__(self, decoder: Any, config: Any, adapter: Adapter, backend: str) -> None:
+    taps: the layers whose input is returned too, for an EAGLE-3 draft model.
+    """
+
+    def __init__(
+        self, decoder: Any, config: Any, adapter: Adapter, backend: str, taps: Collection[int] = ()
+    ) -> None:
         self.decoder, self.adapter, self.backend = decoder, adapter, backend
+        self.taps = sorted(2 * layer for layer in taps)
+        """As the number of blocks before each."""
         self.embedding_multiplier = getattr(config, "embedding_multiplier", 1.0)
         self.report = Report()
         try:
@@ -89,35 +46,36 @@ class Chain:
             raise refusal(f"it can take no block of this model\n{self.report}")
         self.limit = batch_limit(any(b.kind == MOE and b.ours for b in self.blocks))
         self.launches: dict[int, tuple[int, int]] = {}
-        """For each batch captured in a CUDA graph: our launches that use PDL, and all of ours."""
+        """For each token count in a CUDA graph: our launches that use PDL, and all of ours."""
 
     def _take(self, block: Block) -> Block:
-        ours: Any
-        norm = read_norm(block.norm)
+        norm, after = read_norm(block.norm), block.after and read_norm(block.after)
+        a = self.adapter
+        read: Any = {ATTENTION: a.attention, DELTA: a.delta, MLP: a.mlp, MOE: a.moe}[block.kind]
         try:
-            if block.kind == MLP:
-                ours = layers.Mlp(norm, *self.adapter.swiglu(block.module), block.multiplier)
-            else:
-                read = self.adapter.moe if block.kind == MOE else self.adapter.attention
-                ours = read(block.module, norm, block.multiplier)
+            ours = read(block.module, norm, block.multiplier)
         except Left as reason:
             self.report.append(Site(block.kind, block.where, str(reason)))
             return block
         self.report.append(Site(block.kind, block.where))
-        return block._replace(ours=ours)
+        return block._replace(ours=ours._replace(after=after) if after else ours)
 
     def embed(self, tokens: Tensor | None, embedded: Tensor | None = None) -> Tensor:
         """An ordinary kernel, which ends before our first starts: by then the inputs are final."""
-        x = self.decoder.embed_tokens(tokens) if embedded is None else embedded
+        embed = getattr(self.decoder, "embed_input_ids", None) or self.decoder.embed_tokens
+        x = embed(tokens) if embedded is None else embedded
         return x if self.embedding_multiplier == 1 else x * self.embedding_multiplier
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        """The final hidden states for the embedded tokens x, one for each sequence."""
+    def __call__(self, x: Tensor, positions: Tensor) -> Hidden:
+        """The step for the embedded tokens x, of which each sequence has the same number."""
 
-        def step(x: Tensor) -> Tensor:
-            for block in self.blocks:
+        def step(x: Tensor) -> Hidden:
+            tapped = [x] * (0 in self.taps)
+            for done, block in enumerate(self.blocks, 1):
                 x = self.run(block, x, positions)
-            return self.normalize(x, self.norm)
+                tapped += [x] * (done in self.taps)
+            out = normalize(x, self.norm, self.backend)
+            return (out, tapped) if tapped else out
 
         out, count = chain_of(partial(step, x))
         if capturing(x):
@@ -128,16 +86,19 @@ class Chain:
         adapter, ours = self.adapter, block.ours
         shared: dict[str, Any] = {"all_reduce": adapter.all_reduce, "backend": self.backend}
         if isinstance(ours, layers.Attention):
-            return layers.attention_block(x, ours, adapter.cache(block.module), positions, **shared)
+            # M-RoPE has three rows of positions, which are equal for a generated token.
+            cache, positions = adapter.cache(block.module), torch.atleast_2d(positions)[0]
+            return layers.attention_block(x, ours, cache, positions, **shared)
+        if isinstance(ours, layers.Delta):
+            return layers.delta_block(x, ours, adapter.state(block.module), **shared)
         if isinstance(ours, layers.Mlp):
             return layers.mlp_block(x, ours, **shared)
         if isinstance(ours, layers.Moe):
             return layers.moe_block(x, ours, padding=adapter.padding(len(x)), **shared)
-        output = adapter.run(block, self.normalize(x, read_norm(block.norm)), positions)
+        output = adapter.run(block, normalize(x, read_norm(block.norm), self.backend), positions)
+        if block.after is not None:
+            output = normalize(output, read_norm(block.after), self.backend)
         return torch.add(x, output, alpha=block.multiplier)
-
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, backend=self.backend))
 
     def summary(self) -> str:
         """For the log: what was taken, what was left, and how many launches start early."""
@@ -145,12 +106,12 @@ class Chain:
         for batch, counts in sorted(self.launches.items()):
             by_count.setdefault(counts, []).append(str(batch))
         lines = [
-            f"{DECODE_LAYER} takes decode batches of up to {self.limit} sequences; prefill and "
-            f"larger batches stay {self.adapter.engine}'s",
+            f"{DECODE_LAYER} takes decode steps of up to {self.limit} tokens; prefill and "
+            f"larger steps stay {self.adapter.engine}'s",
             str(self.report),
         ]
         lines += [
-            f"batch {', '.join(batches)}: {early} of {total} launches use PDL"
+            f"{', '.join(batches)} tokens: {early} of {total} launches use PDL"
             for (early, total), batches in by_count.items()
         ]
         return "\n".join(lines + ["no CUDA graph was captured, so no PDL"] * (not by_count))
@@ -159,49 +120,17 @@ class Chain:
 def _halves(decoder: Any) -> Iterator[Block]:
     for index, layer in enumerate(decoder.layers):
         multiplier = getattr(layer, "residual_multiplier", 1.0)
-        name = "mlp" if hasattr(layer, "mlp") else "block_sparse_moe"
-        where, second = f"layers.{index}", getattr(layer, name)
-        yield Block(
-            ATTENTION, f"{where}.self_attn", layer.input_layernorm, layer.self_attn, multiplier
+        first, second = (
+            next(name for name in names if hasattr(layer, name))
+            for names in (("self_attn", "attn", "linear_attn"), ("mlp", "block_sparse_moe"))
         )
-        kind = MOE if hasattr(second, "experts") else MLP
-        yield Block(kind, f"{where}.{name}", layer.post_attention_layernorm, second, multiplier)
-
-
-def read_norm(module: Any) -> Norm:
-    check_plain_norms(module)
-    return Norm(module.weight.data, module.variance_epsilon)
-
-
-def head_norms(attention: Any) -> tuple[Norm | None, Norm | None]:
-    q, k = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
-    return q and read_norm(q), k and read_norm(k)
-
-
-def scales_of(module: Any, weight: str) -> Tensor | None:
-    found = (getattr(module, f"{weight}_{name}", None) for name in ("scale_inv", "scale"))
-    return next((scales.data for scales in found if scales is not None), None)
-
-
-def scaled(values: Tensor, scales: Tensor | None, block: Any, bias: Tensor | None = None) -> Weight:
-    """An engine's [..., N, K] values and their scales, as views.
-
-    block: the engine's block size for these scales, or None if they are per tensor or channel.
-    """
-    if values.stride(-1) != 1:
-        raise Left("its weights are not stored row by row")
-    if scales is None:
-        return Weight(values, bias=bias)
-    if values.dtype not in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
-        raise Left(f"its weights are {values.dtype}")
-    if scales.dtype == torch.float32:
-        for scaling in SCALINGS:
-            shape = torch.Size(scales_shape(values.shape, scaling))
-            if scaling == "block" and list(block or ()) == [128, 128] and scales.shape == shape:
-                return Weight(values, scales, scaling, bias)
-            if scaling != "block" and not block and scales.numel() == shape.numel():
-                return Weight(values, scales.view(shape), scaling, bias)
-    raise Left(
-        f"its weights {list(values.shape)} have {scales.dtype} scales {list(scales.shape)}"
-        + (f" for blocks of {list(block)}" if block else "")
-    )
+        before, after = [layer.input_layernorm, layer.post_attention_layernorm], [None, None]
+        if hasattr(layer, "pre_feedforward_layernorm"):  # Gemma's names mean what they say
+            before[1] = layer.pre_feedforward_layernorm
+            after = [layer.post_attention_layernorm, layer.post_feedforward_layernorm]
+        routed = hasattr(getattr(layer, second), "experts")
+        kinds = DELTA if first == "linear_attn" else ATTENTION, MOE if routed else MLP
+        for kind, name, norm, last in zip(kinds, (first, second), before, after, strict=True):
+            yield Block(
+                kind, f"layers.{index}.{name}", norm, getattr(layer, name), multiplier, last
+            )

@@ -1,21 +1,26 @@
 """The start-up check: the chain against the engine's own forward, on the loaded weights.
 
 Each block gets the input that it had in the engine's forward, so errors do not pile up over the
-layers. A block is judged by what it adds to the residual stream, and attention also by what it
-writes to the cache.
+layers. A block is judged by what it adds to the residual stream, and by what it writes to its
+KV cache or recurrent state.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from fusedlib import layers
-from fusedlib.plugins.chain import ATTENTION, MOE, Block, Chain
+from fusedlib.layers.blocks import normalize
+from fusedlib.ops.decode_attention.reference import last_slots
+from fusedlib.plugins.adapter import MLP, MOE, Block
+from fusedlib.plugins.chain import Chain, Hidden
 from fusedlib.plugins.rules import refusal
+from fusedlib.reference.formats import FP8
 from fusedlib.reference.weights import Weight
 
 ROWS = 12
@@ -34,11 +39,12 @@ class StartupCheck:
     """Call `prime` in one decode step on made-up sequences, `compare` in more, then `finish`.
 
     `stock(tokens, positions)` is the engine's uncompiled forward. The sequences must own their
-    cache blocks, and the engine must write each new token to the slot that its length implies.
+    cache blocks and states, and the engine must write each new token to the slot that its length
+    implies. `batch` counts the step's tokens.
     """
 
     def __init__(
-        self, chain: Chain, stock: Callable[[Tensor, Tensor], Tensor], vocab: int, context: int
+        self, chain: Chain, stock: Callable[[Tensor, Tensor], Hidden], vocab: int, context: int
     ) -> None:
         self.chain, self.stock, self.vocab, self.context = chain, stock, vocab, context
         self.random = torch.Generator().manual_seed(0)  # so that every rank draws the same
@@ -46,8 +52,11 @@ class StartupCheck:
         """Each row's error as a share of its allowance, by place, batch and deciding quantile."""
         self.overflowed = False
 
-    def prime(self, batch: int, device: torch.device) -> Tensor:
+    def prime(self, batch: int, device: torch.device) -> Hidden:
         """Fill the past with the model's own keys and values, which suit its FP8 scales."""
+        for block in self.chain.blocks:
+            for _, part, slots in self._states(block):
+                part[slots] = 0
         out = self.stock(*self._inputs(batch, device))
         for block in self.chain.blocks:
             if isinstance(block.ours, layers.Attention):
@@ -56,30 +65,48 @@ class StartupCheck:
                 pages = cache.block_table[:, : -(-int(cache.lengths.max()) // size)].long()
                 picks = torch.randint(batch, (*pages.shape, size), generator=self.random)
                 for part in map(_raw, (cache.keys, cache.values)):
-                    part[pages] = part[_newest(cache)][picks.to(device)]
+                    part[pages] = part[_newest(cache, batch)][picks.to(device)]
         return out
 
-    def compare(self, batch: int, device: torch.device) -> Tensor:
+    def compare(self, batch: int, device: torch.device) -> Hidden:
         chain, (tokens, positions) = self.chain, self._inputs(batch, device)
-        streams: list[Tensor] = []
-
-        def record(_: Any, args: tuple[Any, ...]) -> None:
-            """A norm takes the stream, or the two terms of its next value."""
-            terms = [term.float() for term in args if term is not None]
-            streams.append(torch.stack(terms).sum(0).to(args[0].dtype).view(batch, -1))
-
-        with ExitStack() as hooks:
-            for norm in [*(block.norm for block in chain.blocks), chain.decoder.norm]:
-                hooks.enter_context(norm.register_forward_pre_hook(record))
+        states = [[part[at].cpu() for _, part, at in self._states(b)] for b in chain.blocks]
+        with self._recording(batch) as streams:
             out = self.stock(tokens, positions)
+        hidden, tapped = out if isinstance(out, tuple) else (out, [])
         if len(streams) != len(chain.blocks) + 1:
             raise refusal(f"{chain.adapter.engine} does not call each layer's two norms once")
+        if len(tapped) != len(chain.taps):
+            raise refusal("it cannot tell which hidden states the draft model reads")
 
         self._judge("the embedding", chain.embed(tokens), streams[0])
-        for block, x, want in zip(chain.blocks, streams, streams[1:], strict=False):
-            self._compare_block(block, x, want, positions)
-        self._judge("the final norm", chain.normalize(streams[-1], chain.norm), out)
+        for block, x, want, before in zip(chain.blocks, streams, streams[1:], states, strict=False):
+            self._compare_block(block, x, want, positions, before)
+        for done, want in zip(chain.taps, tapped, strict=True):
+            self._judge(f"the draft model's input from layer {done // 2}", streams[done], want)
+        self._judge("the final norm", normalize(streams[-1], chain.norm, chain.backend), hidden)
         return out
+
+    @contextmanager
+    def _recording(self, batch: int) -> Iterator[list[Tensor]]:
+        """The residual stream before each block and after the last, as the engine has it."""
+        streams: list[Tensor] = []
+
+        def recorded(norm: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **named: Any) -> Any:
+                """A norm takes the stream, or the two terms of its next value."""
+                terms = [term.float() for term in args[:2] if term is not None]
+                streams.append(torch.stack(terms).sum(0).to(args[0].dtype).view(batch, -1))
+                return norm(*args, **named)
+
+            return call
+
+        with ExitStack() as undo:
+            for norm in [*(block.norm for block in self.chain.blocks), self.chain.decoder.norm]:
+                fused = hasattr(norm, "forward_fused") and norm is not self.chain.decoder.norm
+                method = "forward_fused" if fused else "forward"
+                undo.enter_context(patch.object(norm, method, recorded(getattr(norm, method))))
+            yield streams
 
     def finish(self) -> tuple[float, str]:
         """The largest error as a share of its allowance, and a sentence on it. Above 1 fails."""
@@ -111,20 +138,32 @@ class StartupCheck:
         positions = torch.randint(first, self.context, (batch,), generator=self.random)
         return tokens.to(device), positions.to(device)
 
-    def _compare_block(self, block: Block, x: Tensor, want: Tensor, positions: Tensor) -> None:
-        written = {}
+    def _states(self, block: Block) -> list[tuple[str, Tensor, Tensor]]:
+        """A recurrent block's caches by name, each with the slots that this step writes."""
+        if not isinstance(block.ours, layers.Delta):
+            return []
+        conv, state, slots = self.chain.adapter.state(block.module)[:3]
+        return [("convolution", conv, slots[:, 0].long()), ("state", state, slots.flatten().long())]
+
+    def _compare_block(
+        self, block: Block, x: Tensor, want: Tensor, positions: Tensor, before: list[Tensor]
+    ) -> None:
+        written: dict[str, tuple[Tensor, Any]] = {}
         if isinstance(block.ours, layers.Attention):
             cache = self.chain.adapter.cache(block.module)
-            for name, part in (("keys", cache.keys), ("values", cache.values)):
-                written[name] = part, _new_rows(part, cache)
-                _raw(part)[_newest(cache)] = 0
+            newest = _newest(cache, len(x))
+            written = {"keys": (cache.keys, newest), "values": (cache.values, newest)}
+        written |= {name: (part, slots) for name, part, slots in self._states(block)}
+        theirs = [_rows(*place) for place in written.values()]
+        for index, (part, place) in enumerate(written.values()):
+            _raw(part)[place] = before[index].to(x.device) if before else 0
         got = self.chain.run(block, x.clone(), positions)
-        exact = block.ours and block.kind != ATTENTION and not _has_fp8(block.ours)
+        exact = block.ours and block.kind in (MLP, MOE) and not _has_fp8(block.ours)
         # A near-tie sends a row to another expert, so a minority of rows vouches for an MoE block.
         quantile = 0.2 if block.kind == MOE else 0.7
         self._judge(block.where, got, want, x, _EXACT if exact else _ROUGH, quantile)
-        for name, (part, rows) in written.items():
-            self._judge(f"the {name} of {block.where}", _new_rows(part, cache), rows, None, _ROUGH)
+        for (name, place), rows in zip(written.items(), theirs, strict=True):
+            self._judge(f"the {name} of {block.where}", _rows(*place), rows, None, _ROUGH)
 
     def _judge(
         self,
@@ -147,18 +186,19 @@ class StartupCheck:
 
 def _has_fp8(value: Any) -> bool:
     if isinstance(value, Weight):
-        return value.scales is not None
+        return value.values.dtype in FP8
     return isinstance(value, tuple) and any(map(_has_fp8, value))
 
 
-def _newest(cache: layers.PagedCache) -> tuple[Tensor, Tensor]:
-    """The block and offset of each sequence's new token."""
-    last, size = cache.lengths.long() - 1, cache.keys.shape[1]
-    return cache.block_table.gather(1, last[:, None] // size)[:, 0].long(), last % size
+def _newest(cache: layers.PagedCache, tokens: int) -> tuple[Tensor, Tensor]:
+    """The block and offset of each of the step's tokens."""
+    size = cache.keys.shape[1]
+    slots = last_slots(cache.block_table, cache.lengths, size, tokens // len(cache.lengths))
+    return slots // size, slots % size
 
 
-def _new_rows(part: Tensor, cache: layers.PagedCache) -> Tensor:
-    return _raw(part)[_newest(cache)].view(part.dtype).float()
+def _rows(part: Tensor, place: Any) -> Tensor:
+    return _raw(part)[place].view(part.dtype).float()
 
 
 def _raw(part: Tensor) -> Tensor:

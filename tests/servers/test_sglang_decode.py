@@ -36,6 +36,7 @@ from fusedlib.errors import Unavailable
 from fusedlib.kernels import interpret_without_gpu
 from fusedlib.ops import calls
 from fusedlib.plugins import random_weights
+from fusedlib.plugins.rules import VLLM_TYPES
 from fusedlib.plugins.sglang import adapter, runner
 from fusedlib.plugins.switches import Switches
 
@@ -122,7 +123,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4, "original_max_posit
 DEEPSEEK = {"rope_parameters": YARN, "moe_layer_freq": 1, "scoring_func": "softmax"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in VLLM_TYPES])
 def test_each_family_passes_the_check_and_gives_sglangs_logits(start, caplog, family):
     model = start(family, DEEPSEEK if family == "deepseek_v2" else None)
     assert "the chain matches SGLang's own forward" in caplog.text

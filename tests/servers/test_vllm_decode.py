@@ -1,18 +1,14 @@
 """`decode_layer` in real vLLM engines in this process, against vLLM's own decode steps."""
 
-from contextlib import contextmanager
 from functools import reduce
 from types import SimpleNamespace
 
 import pytest
 import torch
 from common import distance
-from cpu_platform.worker import STAND_INS
+from in_process import engine, quick_starts  # noqa: F401
 from tiny import FAMILIES, FP8, write_config
-from vllm import distributed
 from vllm.config import CUDAGraphMode, LoRAConfig, ModelConfig, VllmConfig
-from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
-from vllm.model_executor.models import registry
 from vllm.v1.worker.worker_base import WorkerBase
 
 from fusedlib.errors import Unavailable
@@ -21,40 +17,12 @@ from fusedlib.plugins.switches import Switches
 from fusedlib.plugins.vllm import adapter, worker
 from fusedlib.plugins.vllm.decode import check_config
 from fusedlib.study.installed import accuracy
-from fusedlib.study.installed.arms import Arms
 
-SETTINGS = {
-    "load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True, "block_size": 32,
-    "max_num_seqs": 4, "max_num_batched_tokens": 128,
-    "kv_cache_memory_bytes": 2**22, "kernel_config": {"enable_jit_warmup": False},
-    "compilation_config": {"custom_ops": ["none"]},
-}  # fmt: skip
 TOKENS = 3
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_starts(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
-        patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("VLLM_MLA_DISABLE", "1")  # the CPU has no MLA kernel
-        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
-        yield
-    STAND_INS.undo()
-
-
-@contextmanager
 def started(folder, family, backend="reference", **fields):
-    _ROPE_DICT.clear()
-    try:
-        arms = Arms(
-            str(write_config(folder, family, max_position_embeddings=80, **fields)), SETTINGS
-        )
-        if backend:
-            arms.check(switches := Switches(["decode_layer"], backend, strict=True))
-            arms.switch_on(switches, [])
-        yield arms
-    finally:
-        distributed.cleanup_dist_env_and_memory()
+    return engine(write_config(folder, family, max_position_embeddings=80, **fields), backend)
 
 
 def logits(arms, arm):
@@ -114,14 +82,19 @@ def test_fp8_weights_are_shared_and_w8a8_raises_no_alarm(tmp_path, scaling, reci
         assert typical_distance(arms) < 0.15
 
 
+def test_mxfp4_experts_are_read_in_vllms_hopper_layout(tmp_path):
+    with started(tmp_path, "gpt_oss", quantization_config={"quant_method": "mxfp4"}) as arms:
+        assert not arms.failure
+        assert arms.decode.chain.blocks[1].ours.down.scaling == "mxfp4_hopper"
+        assert 0 < typical_distance(arms) < 0.03
+
+
 @pytest.mark.parametrize("family", ["mistral", "qwen2"])
-def test_a_sliding_window_keeps_vllms_attention_between_our_blocks(tmp_path, family):
+def test_a_sliding_window_is_served(tmp_path, family):
     window = {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 0}
     with started(tmp_path, family, **window) as arms:
         assert not arms.failure
-        assert {site.reason for site in arms.decode.chain.report.left} == {
-            "it has a sliding window"
-        }
+        assert [block.ours.window for block in arms.decode.chain.blocks[::2]] == [16, 16]
         assert 0 < typical_distance(arms) < 0.03
 
 
@@ -171,17 +144,22 @@ def test_a_wrong_chain_stops_the_engine_as_it_starts(tmp_path, monkeypatch):
         pass
 
 
+def drafts(count, adaptive):
+    return SimpleNamespace(num_speculative_tokens=count, enable_adaptive_verification=adaptive)
+
+
 @pytest.mark.parametrize(
     ("path", "value", "reason"),
     [
         ("lora_config", LoRAConfig(), "LoRA"),
-        ("speculative_config", SimpleNamespace(), "speculative decoding"),
+        ("speculative_config", drafts(8, False), "more than 7 speculative tokens"),
+        ("speculative_config", drafts(3, True), "adaptive verification"),
         ("kv_transfer_config", SimpleNamespace(), "KV connector"),
         ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
         ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
         ("offload_config.uva.cpu_offload_gb", 1, "offloaded weights"),
         ("compilation_config.cudagraph_mode", CUDAGraphMode.PIECEWISE, "PIECEWISE captures no"),
-        ("model_config.hf_config.model_type", "gemma3", "and not gemma3"),
+        ("model_config.hf_config.model_type", "gemma2", "and not gemma2"),
     ],
 )
 def test_what_the_chain_cannot_serve_is_refused_from_the_config(

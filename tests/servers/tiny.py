@@ -3,7 +3,13 @@
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedTokenizerFast,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCAB = 256
@@ -52,6 +58,15 @@ SIZES = {
 _EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
 _SHARED = _EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
 _GRANITE = {"residual_multiplier": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    "mamba_ssm_dtype": "float32", "rope_parameters": {
+        "rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5,
+        "mrope_interleaved": True, "mrope_section": [3, 3, 2],
+    },
+}  # fmt: skip
 FAMILIES = {
     "qwen3": {},
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -68,6 +83,11 @@ FAMILIES = {
         "q_lora_rank": None, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32,
         "v_head_dim": 32, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1,
     },
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS
+    | {"num_experts": 8, "shared_expert_intermediate_size": 64},
+    "gpt_oss": _WINDOWS | {"num_local_experts": 8, "num_experts_per_tok": 2, "pad_token_id": 0},
+    "gemma3_text": _WINDOWS | {"query_pre_attn_scalar": 24},
 }  # fmt: skip
 
 
@@ -77,3 +97,17 @@ def write_config(folder, family, **fields):
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
     config.save_pretrained(folder)
     return folder
+
+
+def write_checkpoint(folder, family, **fields):
+    """A float32 model in which every norm, bias, sink and gate matters."""
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(write_config(folder, family, dtype="float32", **fields))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, tensor in model.requires_grad_(False).named_parameters():
+        if tensor.dim() == 1:
+            tensor.add_(torch.randn_like(tensor), alpha=1 if "sinks" in name else 0.2)
+        else:
+            tensor.normal_(0, 0.4 if "conv" in name else 0.1)
+    model.save_pretrained(folder)
+    return model.eval()

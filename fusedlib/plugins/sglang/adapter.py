@@ -12,7 +12,7 @@ from sglang.srt.utils import BumpAllocator
 from torch import Tensor
 
 from fusedlib import layers
-from fusedlib.plugins.chain import ATTENTION, Adapter, Block, head_norms, scaled, scales_of
+from fusedlib.plugins.adapter import ATTENTION, Adapter, Block, head_norms, scaled, scales_of
 from fusedlib.plugins.layers import rope_inputs
 from fusedlib.plugins.sglang.quant import FP8_LINEARS, quant_method, use_aiter
 from fusedlib.plugins.sglang.routing import routing
@@ -123,9 +123,8 @@ class SglangAdapter(Adapter):
         }
         gate, shared = module.gate, getattr(module, "shared_experts", None)
         router = self.weight(gate) if hasattr(gate, "input_size") else Weight(gate.weight.data)
-        return layers.Moe(
-            norm, router, keywords, gate_up, down, shared and self.swiglu(shared), multiplier
-        )
+        others = self.shared(shared, norm)
+        return layers.Moe(norm, router, keywords, gate_up, down, multiplier=multiplier, **others)
 
     def cache(self, module: Any) -> layers.PagedCache:
         keys, values = self.pool.get_kv_buffer(module.attn.layer_id)

@@ -28,7 +28,7 @@ _PAST = 16
 
 def check_config(config: Any) -> None:
     """Refuse a server that the chain cannot serve, before any weights load."""
-    check_model(config.hf_config, config.dtype == torch.float16)
+    check_model(config.hf_config, config.dtype == torch.float16, "SGLang")
     batch_limit(moe=False)
     parallel, run = settings.get_parallel(), settings.get_exec()
     unserved = {
@@ -133,7 +133,7 @@ class Decode:
         return self._stock(batch.input_ids, positions, batch)
 
     @torch.no_grad()
-    def _made_up_step(self, body: Callable[[int, torch.device], Tensor], slots: Tensor) -> None:
+    def _made_up_step(self, body: Callable[[int, torch.device], Any], slots: Tensor) -> None:
         """Run `body` in place of the model, in SGLang's dummy decode step made to own `slots`."""
         runner, (batch, length) = self.runner, slots.shape
         with patch.object(runner.attn_backend, "get_cuda_graph_seq_len_fill_value", lambda: length):

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.platforms import current_platform
 
 from fusedlib import layers
-from fusedlib.ops.rms_norm_quant import rms_norm
-from fusedlib.plugins.chain import (
+from fusedlib.layers.blocks import normalize
+from fusedlib.plugins.adapter import (
     ATTENTION,
     Adapter,
     Block,
@@ -25,7 +25,7 @@ from fusedlib.plugins.chain import (
 )
 from fusedlib.plugins.layers import is_rotary, rope_inputs
 from fusedlib.plugins.sites import Left, leave_if
-from fusedlib.plugins.vllm import hooks
+from fusedlib.plugins.vllm import delta, hooks, mxfp4
 from fusedlib.reference.weights import Norm, Weight
 
 # The kernels that keep a checkpoint's layout. Others pad, pack or interleave it while loading.
@@ -39,6 +39,7 @@ _BLOCK_FP8 = (
     "CutlassFp8BlockLinearKernel", "TritonFp8BlockLinearKernel", "BlockWiseTorchFp8LinearKernel",
 )  # fmt: skip
 _EXPERTS = ("TritonExperts", "TritonOrCutlassExperts", "TritonOrDeepGemmExperts")
+_ROUTED = ("RoutedExperts", "GptOssRoutedExperts")
 _ATTENTION = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
 _FP8_CACHES = ("fp8", "fp8_e4m3")
 
@@ -80,10 +81,8 @@ class VllmAdapter(Adapter):
         fp8 = cache in _FP8_CACHES
         readable = fp8 or attn.kv_cache_torch_dtype == self.model_config.dtype
         unknown = {
-            "it has a sliding window": attn.sliding_window is not None,
             "it caps its logits": attn.impl.logits_soft_cap,
             "it has ALiBi slopes": attn.impl.alibi_slopes is not None,
-            "it has attention sinks": attn.has_sink,
             "it shares another layer's cache": attn.kv_sharing_target_layer_name,
             "it is not causal": attn.attn_type != "decoder",
             "it has no RoPE": not getattr(module, "use_rope", True),
@@ -95,12 +94,20 @@ class VllmAdapter(Adapter):
         if self.transformers:
             table, style = self._table, "neox"
         else:
-            read_table, style = rope_inputs(module.rotary_emb)
+            read_table, style = rope_inputs(module.rotary_emb, "MRotaryEmbedding")
             table = read_table()
         return layers.Attention(
             norm, self.weight(module.qkv_proj), self.weight(module.o_proj), attn.num_heads,
             attn.num_kv_heads, attn.impl.scale, table, style, *head_norms(module), multiplier,
+            window=attn.sliding_window, sinks=attn.impl.sinks.data if attn.has_sink else None,
+            gated=getattr(module, "attn_output_gate", False),
         )  # fmt: skip
+
+    def delta(self, module: Any, norm: Norm, multiplier: float) -> layers.Delta:
+        return delta.read(self, module, norm)
+
+    def state(self, module: Any) -> layers.DeltaState:
+        return delta.state(module)
 
     @cached_property
     def _table(self) -> Tensor:
@@ -116,34 +123,28 @@ class VllmAdapter(Adapter):
         runner = module.experts
         if type(runner).__name__ != "MoERunner" or self.transformers:
             raise Left(f"its experts are a {type(runner).__name__} that the chain does not know")
-        routed, config = runner.routed_experts, runner.moe_config
-        method = routed.quant_method
-        kernel = getattr(getattr(method, "experts_cls", None), "__name__", type(method).__name__)
-        plain = hasattr(method, "fp8_backend") or hasattr(method, "unquantized_backend")
-        swiglu = routed.activation.value == "silu" and not (routed.swiglu_limit or config.has_bias)
+        routed, activation = runner.routed_experts, runner.routed_experts.activation.value
+        clamped = activation == "swigluoai"
+        swiglu = clamped or (activation == "silu" and not routed.swiglu_limit)
         merged = getattr(module, "is_fused_shared_expert_enabled", False)
+        whole = getattr(module, "replicate_shared_expert", False)
         unknown = {
-            "expert parallelism is left to vLLM": config.use_ep or runner.eplb_state,
-            f"{type(method).__name__} is another quantiser": not plain,
-            f"{kernel} rearranges the weights; pass --moe-backend triton": kernel not in _EXPERTS,
-            "some of its experts are substituted": type(routed).__name__ != "RoutedExperts",
-            "its activation is not plain SwiGLU": not swiglu,
+            "expert parallelism is left to vLLM": runner.moe_config.use_ep or runner.eplb_state,
+            "some of its experts are substituted": type(routed).__name__ not in _ROUTED,
+            "its activation is neither plain SwiGLU nor gpt-oss's": not swiglu,
             "its shared experts are stored among the routed ones": merged,
+            "every rank holds its whole shared expert": whole,
         }
         leave_if(unknown)
+        gate_up, down = mxfp4.mxfp4_experts(routed) if mxfp4.is_mxfp4(routed) else _experts(routed)
+        if down.shape[1] != len(norm.weight):
+            raise Left("vLLM's kernel for its experts pads the hidden size")
         routing = hooks.routing(runner.router)
         routing["scale"] *= runner.routed_scaling_factor  # vLLM may scale the output instead
-        block = getattr(method, "moe_block_shape", getattr(routed, "weight_block_size", None))
-        gate_up, down = (
-            scaled(getattr(routed, name).data, scales_of(routed, name), block)
-            for name in ("w13_weight", "w2_weight")
-        )
-        if down.values.shape[1] != len(norm.weight):
-            raise Left(f"{kernel} pads the hidden size")
-        shared = runner.shared_experts
         return layers.Moe(
-            norm, self.weight(module.gate), routing, gate_up, down,
-            None if shared is None else self.swiglu(shared._layer), multiplier,
+            norm, self.weight(router_of(module)), routing, gate_up, down, multiplier=multiplier,
+            activation=mxfp4.UNIT if clamped else None,
+            **self.shared(runner.shared_experts and runner.shared_experts._layer, norm),
         )  # fmt: skip
 
     def cache(self, module: Any) -> layers.PagedCache:
@@ -169,8 +170,9 @@ class VllmAdapter(Adapter):
                 return module(normed[None])[0]
             if block.kind != ATTENTION:
                 return module(normed)
-            mla = type(module).__name__.startswith("DeepseekV2")  # which takes a query scale
-            return module(positions, normed, *[None] * mla)
+            if type(module).__name__.startswith("DeepseekV2"):  # which takes a query scale
+                return module(positions, normed, None)
+            return module(positions=positions, hidden_states=normed)
 
     @contextmanager
     def _fused_glue(self, module: Any) -> Iterator[None]:
@@ -183,9 +185,30 @@ class VllmAdapter(Adapter):
                     if is_rotary(part):
                         hooks.rope(part, self.backend)
                     else:
-                        weight, eps, _ = read_norm(part)
                         part.forward = partial(
-                            rms_norm, weight=weight, eps=eps, backend=self.backend
+                            normalize, norm=read_norm(part), backend=self.backend
                         )
                     undo.callback(delattr, part, "forward")
             yield
+
+
+def router_of(moe: Any) -> Any:
+    return moe.gate if hasattr(moe, "gate") else moe.router
+
+
+def _experts(routed: Any) -> tuple[Weight, Weight]:
+    """gate_up and down in 16 bits or FP8. Only the first rank's down has a bias that is not 0."""
+    method = routed.quant_method
+    kernel = getattr(getattr(method, "experts_cls", None), "__name__", type(method).__name__)
+    if not (hasattr(method, "fp8_backend") or hasattr(method, "unquantized_backend")):
+        raise Left(f"{type(method).__name__} is another quantiser")
+    if kernel not in _EXPERTS:
+        raise Left(f"{kernel} rearranges the weights; pass --moe-backend triton")
+    block = getattr(method, "moe_block_shape", getattr(routed, "weight_block_size", None))
+
+    def read(name: str) -> Weight:
+        values, bias = getattr(routed, f"{name}_weight").data, getattr(routed, f"{name}_bias", None)
+        scales = scales_of(routed, f"{name}_weight")
+        return scaled(values, scales, block, None if bias is None else bias.data)
+
+    return read("w13"), read("w2")

@@ -12,15 +12,19 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
-from fusedlib.plugins.chain import ATTENTION, Chain
+from fusedlib.ops.decode_attention import MOST_TOKENS_EACH
+from fusedlib.plugins.adapter import ATTENTION, DELTA
+from fusedlib.plugins.chain import Chain, Hidden
 from fusedlib.plugins.layers import around
-from fusedlib.plugins.rules import batch_limit, check_model, refusal
+from fusedlib.plugins.rules import VLLM_TYPES, batch_limit, check_model, refusal
 from fusedlib.plugins.startup import ROWS, StartupCheck
+from fusedlib.plugins.vllm import delta
 from fusedlib.plugins.vllm.adapter import VllmAdapter
+from fusedlib.plugins.vllm.dummy import DummySteps
 
 
 def check_config(config: Any) -> None:
@@ -29,11 +33,17 @@ def check_config(config: Any) -> None:
     check_model(model.hf_config, model.dtype == torch.float16)
     batch_limit(moe=False)
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    drafts = config.speculative_config
     unserved = {
         "a model that does not generate text": model.runner_type != "generate",
         "LoRA": config.lora_config,
         "batch invariance, as its kernels change with the batch": envs.VLLM_BATCH_INVARIANT,
-        "speculative decoding or its auxiliary hidden states": config.speculative_config,
+        f"more than {MOST_TOKENS_EACH - 1} speculative tokens": (
+            drafts and drafts.num_speculative_tokens >= MOST_TOKENS_EACH
+        ),
+        "adaptive verification, whose requests have unequal numbers of tokens": (
+            drafts and drafts.enable_adaptive_verification
+        ),
         "a KV connector, whose transfers wait on vLLM's attention": config.kv_transfer_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": context_ranks > 1,
@@ -66,6 +76,11 @@ def needs_triton_experts(hf_config: Any, moe_backend: str) -> bool:
     return moe_backend == "auto" and current_platform.is_cuda() and readable
 
 
+def text_model(model: Any) -> Any:
+    """The model itself, or the one inside a multimodal wrapper."""
+    return getattr(model, "language_model", model)
+
+
 class Decode:
     """Sends a loaded model's small decode steps through the chain."""
 
@@ -76,12 +91,22 @@ class Decode:
 
     def __init__(self, runner: Any, backend: str) -> None:
         self.runner, model, config = runner, runner.get_model(), runner.model_config
-        if getattr(model, "pre_head", None) is not None or not hasattr(model.model, "layers"):
+        text = text_model(model)
+        decoder = text.model
+        if getattr(text, "pre_head", None) is not None or not hasattr(decoder, "layers"):
             raise refusal(f"it does not know how {type(model).__name__} is wired")
-        adapter = VllmAdapter(model.model, config, backend)
-        self.chain = Chain(model.model, config.hf_config, adapter, backend)
-        taken = (b.module for b in self.chain.blocks if b.kind == ATTENTION and b.ours)
-        self._attention: Any = next(taken, None)
+        if any(getattr(layer, "use_fused_allreduce_norm", False) for layer in decoder.layers):
+            raise refusal(
+                "under tensor parallelism vLLM moves this model's all-reduces into its norms, "
+                "where the start-up check cannot follow them"
+            )
+        taps = {i for part in (text, decoder) for i in getattr(part, "aux_hidden_state_layers", ())}
+        adapter = VllmAdapter(decoder, config, backend)
+        if adapter.transformers and config.hf_config.model_type in VLLM_TYPES:
+            raise refusal("it reads this model only in vLLM's own code; drop --model-impl")
+        self.chain = Chain(decoder, config.hf_text_config, adapter, backend, taps)
+        self._taken: dict[str, Any] = {b.kind: b.module for b in self.chain.blocks if b.ours}
+        """A module of each kind that the chain runs."""
         self._stock, model.forward = model.forward, self.forward
         around(runner, "gather_batch_req_state", self._keep_prefills_out)
         around(runner, "execute_model", self._end_step)
@@ -106,7 +131,7 @@ class Decode:
 
     def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **named: Any) -> Any:
         context = get_forward_context()
-        if not (self.enabled and self._takes(context, len(positions))) or args:
+        if not (self.enabled and self._takes(context, positions.shape[-1])) or args:
             return self._stock(input_ids, positions, *args, **named)
         if self.starting and context.cudagraph_runtime_mode == CUDAGraphMode.NONE:
             spare = {k: v.clone() if isinstance(v, Tensor) else v for k, v in named.items()}
@@ -114,15 +139,19 @@ class Decode:
         return self.chain(self.chain.embed(input_ids, named.get("inputs_embeds")), positions)
 
     def _takes(self, context: Any, tokens: int) -> bool:
-        """Whether each row of a small batch is one sequence's next token, or padding."""
+        """Whether a small step holds the same few tokens for each sequence, or padding."""
         metadata = context.attn_metadata
         piecewise = context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
         if tokens > self.chain.limit or piecewise or self._prefilling or not metadata:
             return False
-        if self._attention is None:
-            return all(getattr(m, "max_query_len", 1) == 1 for m in metadata.values())
-        step = metadata[self._attention.attn.layer_name]
-        return step.max_query_len == 1 and len(step.seq_lens) == tokens
+        most, taken = self.runner.decode_query_len, self._taken
+        if DELTA in taken and not delta.tokens_each(taken[DELTA]):
+            return False
+        if ATTENTION not in taken:
+            return all(getattr(m, "max_query_len", 1) <= most for m in metadata.values())
+        step = metadata[taken[ATTENTION].attn.layer_name]
+        uniform = len(step.seq_lens) * step.max_query_len == step.num_actual_tokens == tokens
+        return uniform and step.max_query_len <= most
 
     def check(self) -> tuple[float, str]:
         """Compare the chain with vLLM's forward, as `StartupCheck.finish` reports it.
@@ -131,46 +160,23 @@ class Decode:
         """
         runner, config = self.runner, self.runner.model_config
         _check_graphs(runner.cudagraph_manager.cudagraph_mode)  # an attention back end may lower it
-        sizes = runner.block_tables.block_sizes
-        length = min(max(sizes) + 4, config.max_model_len)  # so that it spans two blocks
-        pages = -(-length // min(sizes))
-        room = runner.kv_cache_config.num_blocks // (pages * len(sizes))
-        largest = min(self.chain.limit, runner.max_num_reqs, runner.max_num_tokens, room)
         check = StartupCheck(
             self.chain, self._uncompiled, config.get_vocab_size(), config.max_model_len
         )
-        with _committed(runner, largest * pages * len(sizes)), without_graphs(runner):
-            self._made_up_step(check.prime, largest, length, pages)
-            for batch in {1, largest}:
-                for _ in range(-(-ROWS // batch)):
-                    self._made_up_step(check.compare, batch, length, pages)
+        window = max(getattr(block.ours, "window", None) or 0 for block in self.chain.blocks)
+        steps = DummySteps(runner, self.chain.limit, window)
+        with steps.committed(), without_graphs(runner):
+            steps.run(check.prime, steps.sequences)
+            for sequences in {1, steps.sequences}:
+                for _ in range(-(-ROWS // (sequences * runner.decode_query_len))):
+                    steps.run(check.compare, sequences)
         return check.finish()
 
-    def _uncompiled(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _uncompiled(self, tokens: Tensor, positions: Tensor) -> Hidden:
         get_forward_context().skip_compiled = True
+        if self.runner.model_config.uses_mrope:
+            positions = positions.repeat(3, 1)
         return self._stock(tokens, positions, intermediate_tensors=None, inputs_embeds=None)
-
-    def _made_up_step(
-        self, body: Callable[[int, torch.device], Tensor], batch: int, length: int, pages: int
-    ) -> None:
-        """Run `body` in place of the model, in vLLM's dummy decode step made to write its cache."""
-        runner, tables = self.runner, self.runner.block_tables
-
-        def forward(**_: Any) -> Tensor:
-            get_forward_context().is_padding.fill_(False)
-            own = torch.arange(batch * pages, device=runner.device).view(batch, pages)
-            for group, size in enumerate(tables.block_sizes):
-                blocks = own.flip(1) + group * own.numel()
-                tables.input_block_tables[group][:batch, :pages] = blocks
-                page, offset = divmod(length - 1, size)
-                tables.slot_mappings[group, :batch] = blocks[:, page] * size + offset
-            return body(batch, runner.device)
-
-        with (
-            patch.object(runner.get_model(), "forward", forward),
-            set_current_vllm_config(runner.vllm_config),
-        ):
-            runner._dummy_run(batch, uniform_decode=True, context_len=length - 1, skip_eplb=True)
 
 
 @contextmanager
@@ -178,16 +184,3 @@ def without_graphs(runner: Any) -> Iterator[None]:
     """Steps call the model's `forward`, even where a CUDA graph could be replayed."""
     with patch.object(runner.cudagraph_manager, "_graphs_captured", False):
         yield
-
-
-@contextmanager
-def _committed(runner: Any, blocks: int) -> Iterator[None]:
-    """Until its warm-up ends, vLLM's default cache has memory behind only a block or two."""
-    if (cache := runner.extensible_kv_cache) is None:
-        yield
-        return
-    before = cache.num_committed_blocks
-    cache.commit(blocks)
-    yield
-    torch.accelerator.synchronize()
-    cache.commit(before, shrink=True)

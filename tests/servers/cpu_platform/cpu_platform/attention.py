@@ -12,6 +12,7 @@ class Builder(cpu_attn.CPUAttentionMetadataBuilder):
         return SimpleNamespace(
             query_start_loc=step.query_start_loc, max_query_len=step.max_query_len,
             seq_lens=step.seq_lens, block_table=step.block_table_tensor,
+            num_actual_tokens=step.num_actual_tokens,
         )  # fmt: skip
 
 
@@ -26,14 +27,22 @@ class Impl(cpu_attn.CPUAttentionBackendImpl):
             return output.zero_()
         starts = attn_metadata.query_start_loc.tolist()
         for request, length in enumerate(attn_metadata.seq_lens.tolist()):
+            if not length:
+                continue
             rows = slice(starts[request], starts[request + 1])
             blocks = attn_metadata.block_table[request, : -(-length // kv_cache.shape[2])]
             k, v = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
             q = query[rows].transpose(0, 1)
             visible = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
-            output[rows] = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, visible, scale=self.scale, enable_gqa=True
-            ).transpose(0, 1)
+            if layer.sliding_window:
+                visible = visible.triu(length - q.shape[1] - layer.sliding_window + 1)
+            seen, group = visible.any(0), len(q) // len(k)  # a freed block may hold anything
+            k, v = (x[:, seen].repeat_interleave(group, 0).float() for x in (k, v))
+            scores = (q.float() @ k.mT * self.scale).masked_fill(~visible[:, seen], -torch.inf)
+            total = scores.logsumexp(-1, keepdim=True)
+            if self.sinks is not None:
+                total = total.logaddexp(self.sinks.float()[:, None, None])
+            output[rows] = ((scores - total).exp() @ v).transpose(0, 1).to(output.dtype)
         return output
 
 
