@@ -15,6 +15,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.model_records import DECODE_LAYER
+from fusedlib.plugins.layers import around
 from fusedlib.plugins.sites import Report
 from fusedlib.plugins.switches import Switches
 from fusedlib.plugins.vllm.decode import Decode, check_config, without_graphs
@@ -117,7 +118,13 @@ class Arms:
 
     def descriptor(self, batch: int) -> Any:
         """The key of the graph that decodes this batch. Its `num_tokens` includes the padding."""
-        return self.manager.dispatch(batch, batch, 1, 0, max_query_len=1)
+        each = self.runner.decode_query_len
+        return self.manager.dispatch(batch, batch * each, each, 0, max_query_len=each)
+
+    def draft_at_random(self) -> None:
+        """Such drafts route to different experts, and are rejected: a step gives one token."""
+        vocab = self.runner.model_config.get_vocab_size()
+        around(self.runner.speculator, "propose", lambda f, *a, **k: f(*a, **k).random_(vocab))
 
     @contextmanager
     def requests(self, prompts: Sequence[list[int]], tokens: int) -> Iterator[list[str]]:

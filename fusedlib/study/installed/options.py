@@ -47,6 +47,8 @@ class EngineOptions:
     layers: int | None = None
     tensor_parallel: int = 1
     """Time one of this many ranks' shapes, on one GPU."""
+    drafts: int = 0
+    """Time speculative verify steps, with so many random draft tokens for each request."""
     logit_prompts: int = 32
     logit_tokens: int | None = None
     """By default 320 for each prompt of a pretrained model, and 32 with random weights."""
@@ -63,6 +65,7 @@ class EngineOptions:
         for name in ("layers", "logit_tokens"):
             if getattr(self, name) is not None:
                 count(name, getattr(self, name), 1)
+        count("drafts", self.drafts, 0)
         if not self.loads:
             raise InputError("batches: name at least one")
 

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,7 +17,10 @@ from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 from fusedlib.errors import Unavailable
 from fusedlib.evidence.served import one_layer
 from fusedlib.evidence.served_records import ServedStep
-from fusedlib.plugins.vllm.decode import without_graphs
+from fusedlib.models import Model
+from fusedlib.models.traffic import step_bytes
+from fusedlib.plugins.vllm.adapter import router_of
+from fusedlib.plugins.vllm.decode import text_model, without_graphs
 from fusedlib.study.benchmarks.timing import in_turn
 from fusedlib.study.gpu_lock import gpu_turn
 from fusedlib.study.installed.arms import Arms
@@ -28,7 +33,7 @@ _SKEW = 0.5
 """The log-normal spread of the factors on a router's rows. A longer row wins more often."""
 
 
-def time_load(arms: Arms, load: Load, options: EngineOptions) -> ServedStep:
+def time_load(arms: Arms, model: Model, load: Load, options: EngineOptions) -> ServedStep:
     us: dict[str, list[float]] = {arm: [] for arm in ARMS}
     with ExitStack() as stack:
         with gpu_turn(timed=False):
@@ -45,29 +50,27 @@ def time_load(arms: Arms, load: Load, options: EngineOptions) -> ServedStep:
             replay_us = _replays(arms, load.batch, options.rounds)
     context, padded = round(fmean(load.contexts)), arms.descriptor(load.batch).num_tokens
     return ServedStep(
-        load.batch, context, us, replay_us, _step_bytes(arms, load, experts), experts,
+        load.batch, context, us, replay_us, _step_bytes(arms, model, load, experts), experts,
         load[1:3] if load.longest > load.shortest else None, load.skewed,
         arms.decode.chain.launches.get(padded) if arms.decode else None,
     )  # fmt: skip
 
 
-def cached_numbers(config: Any) -> int:
-    """What one token adds to the KV cache, over all layers."""
-    if latent := getattr(config, "kv_lora_rank", None):
-        return config.num_hidden_layers * (latent + config.qk_rope_head_dim)
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return config.num_hidden_layers * 2 * config.num_key_value_heads * width
+def cache_bytes(model: Model, context: int, tokens: int, itemsize: int = 2) -> int:
+    """What a step of so many tokens moves of one request's KV cache and recurrent state."""
+    return step_bytes(model, 1, context, cache_itemsize=itemsize, tokens=tokens)["attention"]
 
 
-def _step_bytes(arms: Arms, load: Load, experts: float | None) -> int:
+def _step_bytes(arms: Arms, model: Model, load: Load, experts: float | None) -> int:
     """From the tensors that vLLM holds. Of the embedding, a step reads only a row a sequence."""
-    model, config = arms.runner.get_model(), arms.runner.model_config
-    weights = model.lm_head.weight.nbytes + sum(
+    runner, text = arms.runner, text_model(arms.runner.get_model())
+    weights = text.lm_head.weight.nbytes + sum(
         p.nbytes * (experts / len(p) if experts and ".routed_experts.w" in name and p.dim() else 1)
-        for name, p in model.model.layers.named_parameters()
+        for name, p in text.model.layers.named_parameters()
     )
-    itemsize = 1 if "fp8" in arms.runner.cache_config.cache_dtype else config.dtype.itemsize
-    return round(weights + sum(load.contexts) * cached_numbers(config.hf_config) * itemsize)
+    itemsize = 1 if "fp8" in runner.cache_config.cache_dtype else runner.dtype.itemsize
+    caches = (cache_bytes(model, n, runner.decode_query_len, itemsize) for n in load.contexts)
+    return round(weights + sum(caches))
 
 
 def time_first_token(arms: Arms, options: EngineOptions) -> dict[str, list[float]]:
@@ -105,16 +108,17 @@ def trace(arms: Arms, arm: str, options: EngineOptions, path: Path) -> list[Any]
     events = (event for event in profiler.events() if event.device_type.name == "CUDA")
     kernels = [(event.name, event.time_range.start, event.time_range.end) for event in events]
     profiler.export_chrome_trace(str(path))
-    return one_layer(kernels, arms.runner.model_config.hf_config.num_hidden_layers)
+    layers = arms.runner.model_config.hf_text_config.num_hidden_layers
+    return one_layer(kernels, layers)
 
 
 def tuned_moe(arms: Arms) -> bool | None:
     """Whether vLLM's Triton experts found a tuned file for this model and GPU."""
     for module in _moe_modules(arms)[:1]:
         routed = module.experts.routed_experts
-        method, (experts, _, width) = routed.quant_method, routed.w2_weight.shape
+        method = routed.quant_method
         if method.experts_cls.__name__ == "TritonExperts" and routed.w2_weight.is_cuda:
-            config = method.moe_quant_config
+            config, (experts, _, width) = method.moe_quant_config, routed.w2_weight.shape
             dtype = config.config_name(arms.runner.model_config.dtype)
             return bool(get_moe_configs(experts, width, dtype, *(config.block_shape or (0, 0))))
     return None
@@ -168,15 +172,26 @@ def _moe_modules(arms: Arms) -> list[Any]:
 
 def _distinct_experts(arms: Arms, batch: int) -> float | None:
     """The mean over the layers, from vLLM's own routers in a few steps outside its graphs."""
-    if not (routers := [module.experts.router for module in _moe_modules(arms)]):
+    if not (modules := _moe_modules(arms)):
         return None
     _steps(arms, batch, SETTLING_STEPS)
     chosen: list[torch.Tensor] = []
+    tokens = batch * arms.runner.decode_query_len
+
+    def from_logits(prepare: Any, top_k: int, logits: torch.Tensor) -> Any:
+        chosen.append(logits[:tokens].topk(top_k).indices)
+        return prepare(logits)
+
     with ExitStack() as stack:
         stack.enter_context(without_graphs(arms.runner))
-        for router in routers:
-            router.set_capture_fn(lambda ids: chosen.append(ids[:batch].clone()))
-            stack.callback(router.set_capture_fn, None)
+        for module in modules:
+            router = module.experts.router
+            if module.experts.is_monolithic:  # gpt-oss's kernel takes the top logits by itself
+                hook = partial(from_logits, router.prepare_monolithic_logits, router.top_k)
+                stack.enter_context(patch.object(router, "prepare_monolithic_logits", hook))
+            else:
+                router.set_capture_fn(lambda ids: chosen.append(ids[:tokens].clone()))
+                stack.callback(router.set_capture_fn, None)
         _steps(arms, batch, 3)
     return round(fmean(len(ids.unique()) for ids in chosen), 1) if chosen else None
 
@@ -184,7 +199,7 @@ def _distinct_experts(arms: Arms, batch: int) -> float | None:
 @contextmanager
 def _skewed(arms: Arms, skewed: bool) -> Iterator[None]:
     """Scale the routers' rows in place, which both arms' graphs then read."""
-    routers = [module.gate.weight.data for module in _moe_modules(arms) if skewed]
+    routers = [router_of(module).weight.data for module in _moe_modules(arms) if skewed]
     if skewed and not routers:
         raise Unavailable("the model has no router to skew")
     saved, random = [router.clone() for router in routers], torch.Generator().manual_seed(0)

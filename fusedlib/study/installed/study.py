@@ -19,6 +19,7 @@ from fusedlib.evidence.fingerprint import built_in_hashes, executed
 from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE, Logits, Scores, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served
+from fusedlib.models import Model
 from fusedlib.ops import calls
 from fusedlib.paths import DATA
 from fusedlib.plugins.rules import DENSE_LIMIT, check_model
@@ -50,9 +51,16 @@ class VllmStudy:
         )
         folder = Path(self.path)
         self.pretrained = not folder.is_dir() or any(folder.glob("*.safetensors"))
-        self.config, self.cuts = cut(
-            load_config(self.path), options.layers, options.tensor_parallel
-        )
+        self.config = load_config(self.path)
+        self.cuts: dict[str, str] = {}
+        if options.layers or options.tensor_parallel > 1:
+            if self.config.get_text_config() is not self.config:
+                raise InputError("layers and tensor_parallel do not cut a multimodal model")
+            if options.tensor_parallel > 1 and Model(self.config.to_dict()).delta:
+                raise InputError("tensor_parallel does not cut Gated DeltaNet layers")
+            self.config, self.cuts = cut(self.config, options.layers, options.tensor_parallel)
+        self.text = self.config.get_text_config()
+        self.model = Model(self.config.to_dict())
         self.notes = list(self.cuts.values())
         if self.cuts:
             if self.pretrained:
@@ -61,6 +69,8 @@ class VllmStudy:
             self.path = str(scratch)
         if "gsm8k" in parts and not self.pretrained:
             raise InputError(f"gsm8k needs pretrained weights, and {options.model} has none")
+        if options.drafts and parts != ["step"]:
+            raise InputError("drafts: only the part step can be measured with random drafts")
         if run.fusion == DECODE_LAYER:
             check_model(self.config, float16=False)
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
@@ -73,6 +83,7 @@ class VllmStudy:
         options = self.options
         changes = [f"{options.layers} layers"] * bool(options.layers)
         changes += [f"one rank of {options.tensor_parallel}"] * (options.tensor_parallel > 1)
+        changes += [f"verifying {options.drafts + 1} tokens"] * bool(options.drafts)
         changes += [f"{name}={value}" for name, value in options.engine_args.items()]
         return f" ({', '.join(changes)})" * bool(changes)
 
@@ -96,14 +107,20 @@ class VllmStudy:
         """Stock defaults, but for a cache and limits just large enough to share the GPU."""
         loads = self._loads()
         tokens = max(sum(load.contexts) + _BLOCK * load.batch for load in loads)
+        drafts, most = self.options.drafts, max(load.batch for load in loads)
+        # A window frees nothing during a prefill, and a state is kept twice and padded to a block.
+        per_token = speed.cache_bytes(self.model, 1, 1) - speed.cache_bytes(self.model, 0, 1)
+        states = speed.cache_bytes(self.model, 0, 4 + drafts) if self.model.delta else 0
         settings: dict[str, Any] = {
-            "max_model_len": min(tokens, self.config.max_position_embeddings),
-            "max_num_seqs": -(-max(load.batch for load in loads) // 16) * 16,  # a graph's size
-            "kv_cache_memory_bytes": 2 * speed.cached_numbers(self.config) * (tokens + 4 * _BLOCK),
+            "max_model_len": min(tokens, self.text.max_position_embeddings),
+            "max_num_seqs": -(-most // 16) * 16,  # a graph's size
+            "kv_cache_memory_bytes": per_token * (tokens + 4 * _BLOCK) + (most + 1) * states,
         }
+        if drafts:
+            settings["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafts}
         if not self.pretrained:
             settings |= {"load_format": "dummy", "skip_tokenizer_init": True}
-        routed = getattr(self.config, "num_experts_per_tok", None)
+        routed = getattr(self.text, "num_experts_per_tok", None)
         if routed and needs_triton_experts(self.config, "auto"):
             settings["moe_backend"] = "triton"
         settings |= self.options.engine_args
@@ -111,6 +128,8 @@ class VllmStudy:
         unused = {"gpu_memory_utilization": 0.01, "disable_log_stats": True}
         with gpu_turn(timed=False):
             self.arms = Arms(self.path, unused | settings | {"seed": self.options.seed})
+        if drafts:
+            self.arms.draft_at_random()
         self.run.environment.versions["vllm"] = vllm.__version__
 
     @gpu_turn(timed=False)
@@ -145,7 +164,7 @@ class VllmStudy:
         return replace(self.served.subject, model=f"{self.name} in {self.served.engine}")
 
     def step(self, load: Load) -> None:
-        self.served.steps.append(step := speed.time_load(self.arms, load, self.options))
+        self.served.steps.append(step := speed.time_load(self.arms, self.model, load, self.options))
         off, on = (median(step.us[arm]) for arm in ("off", "on"))
         tqdm.write(f"{self.name} {load}: {off:.0f} us off, {on:.0f} us on", sys.stderr)
 
@@ -171,7 +190,7 @@ class VllmStudy:
     @cached_property
     def _texts(self) -> list[list[int]]:
         tokenizer = AutoTokenizer.from_pretrained(self.path) if self.pretrained else None
-        return accuracy.texts(self.config, self.options.logit_prompts, self.logit_tokens, tokenizer)
+        return accuracy.texts(self.text, self.options.logit_prompts, self.logit_tokens, tokenizer)
 
     @gpu_turn(timed=False)
     def float32(self) -> None:
