@@ -76,7 +76,9 @@ def measure(
     problems: Annotated[int | None, typer.Option(help="GSM8K problems.")] = None,
     resume: Annotated[Path | None, typer.Option(help="A folder that keeps GSM8K replies.")] = None,
     speed_model: Annotated[str | None, typer.Option(help="For the step and serving.")] = None,
-    layers: Annotated[int | None, typer.Option(help="Cut a seeded model to this many.")] = None,
+    layers: Annotated[
+        int | None, typer.Option(help="Cut a model with random weights to this many.")
+    ] = None,
     workload: Annotated[str | None, typer.Option(help="A pull request's, by fusion.")] = None,
     scale: Annotated[float | None, typer.Option(help="Shorten its requests by this.")] = None,
     prompts: Annotated[int | None, typer.Option(help="Requests in a serving run.")] = None,

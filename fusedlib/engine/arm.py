@@ -23,7 +23,7 @@ from fusedlib.reference.formats import round_up
 
 
 class Engine(LoadedModel):
-    """A loaded or seeded model. `arm` runs it with chosen fusions on."""
+    """A model with loaded or random weights. `arm` runs it with chosen fusions on."""
 
     def arm(
         self, ops: Ops | None = None, *, best_peers: bool = False, attention: str = "triton"

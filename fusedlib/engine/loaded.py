@@ -18,7 +18,7 @@ from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import STANDALONE
 from fusedlib.reference.formats import round_up
 
-_SMALLER = "use fewer slots, a shorter context, or seeded weights with layers or tensor_parallel"
+_SMALLER = "use fewer slots, a shorter context, or random weights with layers or tensor_parallel"
 
 
 def check_positive(**values: Any) -> None:
@@ -30,7 +30,7 @@ def check_positive(**values: Any) -> None:
 class LoadedModel:
     """Loads or seeds a model.
 
-    `model` is a hub name, a folder or a transformers model; or, for seeded weights, a config or
+    `model` is a hub name, a folder or a transformers model; or, for random weights, a config or
     one of `model_names()`. `quant` is "fp8_per_token", "fp8_per_group", None for unquantised
     linear layers, or "auto": an FP8 checkpoint's own format, else per-token. The cache holds
     `slots` sequences of `context` tokens, and prompts enter it `chunk` tokens at a time.
@@ -72,7 +72,7 @@ class LoadedModel:
         if in_memory := isinstance(model, torch.nn.Module):
             checkpoint.check_unchanged(model)
         if self.cuts and (self.pretrained or in_memory):
-            raise InputError("layers and tensor_parallel cut seeded models only")
+            raise InputError("layers and tensor_parallel cut only models with random weights")
         self.vocab_size: int = self.config.vocab_size
 
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -109,7 +109,7 @@ class LoadedModel:
     @cached_property
     def tokenizer(self) -> Any:
         if not self.pretrained:
-            raise InputError(f"model: {self.name} has seeded weights and no tokenizer")
+            raise InputError(f"model: {self.name} has random weights and no tokenizer")
         with checkpoint.loading(self.name):
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
 

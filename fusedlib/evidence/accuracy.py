@@ -154,7 +154,7 @@ def logits_verdict(logits: Logits) -> Verdict:
     elif not subject.pretrained and word != "regression":
         word, settle = "inconclusive", "Compare logits on a pretrained model that has this op."
         reasons.append(
-            f"{subject.model} has seeded weights, which can expose a fault but lack a trained "
+            f"{subject.model} has random weights, which can expose a fault but lack a trained "
             "model's outliers."
         )
     large = 0 < _LARGE_KL_MULTIPLE * harmless < moved

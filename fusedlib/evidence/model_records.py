@@ -25,7 +25,7 @@ class Subject:
 
     model: str
     pretrained: bool
-    """False for seeded weights."""
+    """False for random weights."""
     fusions: list[str]
     kernel_calls: dict[str, int]
     """Real kernel launches in the on arm, by fusion. 0 means "kernel not exercised"."""

@@ -29,7 +29,7 @@ PRIMARY_MARGIN = 0.01
 GUARD_MARGIN = 0.05
 
 _RATES = ("output_throughput", "total_token_throughput", "request_throughput", "request_goodput")
-_DEVICE_TIMES = ("step_us", "time_us")
+_DEVICE_TIMES = {"step_us": "the time of a step", "time_us": "the time"}
 _LATENCY = re.compile(r"(mean|median|p\d{1,2}(?:\.\d{1,3})?)_(ttft|tpot|itl|e2el|latency)_ms")
 _WORK = ("completed", "duration", "total_input_tokens", "total_output_tokens")
 _UNGUARDED = ("total_token_throughput", "request_throughput")  # at equal work, output's twins
@@ -230,17 +230,17 @@ def _alarm(metrics: Mapping[str, Metric], changes: Mapping[str, Change]) -> str 
     guards = (key for key in large if key != primary)
     worst = sorted(guards, key=lambda key: (key.startswith("mean_"), sizes[key]))[-1:]
     text = ", and ".join(
-        f"{_in_words(key)} {'fell' if key in _RATES else 'rose'} by {sizes[key]:.0%}"
+        f"{in_words(key)} {'fell' if key in _RATES else 'rose'} by {sizes[key]:.0%}"
         for key in [primary] * (primary in large) + worst
     )
     return f"{text[0].upper()}{text[1:]}." if text else None
 
 
-def _in_words(key: str) -> str:
+def in_words(key: str) -> str:
     if match := _LATENCY.fullmatch(key):
         statistic, name = match[1].replace("p", "P"), match[2]
         return f"{statistic} {name if name == 'latency' else name.upper()}"
-    return "the time" if key in _DEVICE_TIMES else key.replace("_", " ")
+    return _DEVICE_TIMES.get(key) or key.replace("_", " ")
 
 
 def _unstreamed(runs: Sequence[Result]) -> Iterator[str]:

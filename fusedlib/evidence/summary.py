@@ -173,8 +173,13 @@ class Summary:
 
     @cached_property
     def served_verdicts(self) -> list[tuple[ServedPoint, Verdict]]:
-        """Largest speed-up first."""
-        points = sorted(self.served, key=lambda point: -point.speedup.value)
+        """The worst loss first; then from the headline workload up, the least gain first."""
+
+        def place(point: ServedPoint) -> tuple[float, ...]:
+            step, speedup = point.step, point.speedup.value
+            return min(speedup, 1), not point.plain, step.batch, step.context, speedup
+
+        points = sorted(self.served, key=place)
         return [(point, point.verdict(len(self.served_of(point.run.fusion)))) for point in points]
 
     def kernels_of(self, fusion: str) -> Kernels | None:
@@ -216,7 +221,7 @@ class Summary:
             return recommendation(*verdicts)
         if fusion in _ONLY_IN_THE_LAYER:
             layer = self.leading_models(DECODE_LAYER).advice(DECODE_LAYER)
-            return f"It runs as part of {DECODE_LAYER}, whose recommendation is this. {layer}"
+            return f"It runs as part of {DECODE_LAYER}, which is judged as a whole. {layer}"
         return "No model was run with this alone switched on, so there is no recommendation."
 
     def to_json(self) -> dict[str, Any]:

@@ -80,7 +80,8 @@ def pull_requests(fusions: Iterable[str]) -> Document:
         for fusion in fusions
         if (found := published(fusion))
     ]
-    return Document([Table(["fusion", "pull request", "claim", "speed", "why", "accuracy"], rows)])
+    columns = ["fusion", "pull request", "claim", "speed", "why", "accuracy"]
+    return Document([Table(columns, rows, stacked=True)])
 
 
 def _unpublished() -> Document:

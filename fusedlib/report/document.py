@@ -7,7 +7,7 @@ Markdown or terminal escapes is shown as it was typed.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
@@ -70,6 +70,8 @@ class Table:
     rows: Sequence[Sequence[Line]]
     grouped: int = 0
     """Rows that agree in this many leading cells share them, except in Markdown."""
+    stacked: bool = False
+    """On a phone, a page wraps each row's cells under their column's name, so that none hides."""
 
     def groups(self) -> list[list[Sequence[Line]]]:
         return [list(rows) for _, rows in groupby(self.rows, lambda row: row[: self.grouped])]
@@ -77,7 +79,7 @@ class Table:
     def without_empty_columns(self, empty: str) -> Table:
         kept = [i for i, _ in enumerate(self.columns) if any(r[i] != empty for r in self.rows)]
         rows = [[row[i] for i in kept] for row in self.rows]
-        return Table([self.columns[i] for i in kept], rows, self.grouped)
+        return replace(self, columns=[self.columns[i] for i in kept], rows=rows)
 
     def is_numeric(self, column: int) -> bool:
         cells = [plain(row[column]) for row in self.rows]

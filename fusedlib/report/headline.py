@@ -48,7 +48,7 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
             ]
         )
     columns = ["model", "engine", "stock TPOT, ms", "with fusedlib", "speed-up (95% interval)"]
-    table = Table([*columns, "other workloads"], rows)
+    table = Table([*columns, "other workloads"], rows, stacked=True)
     engines = dict.fromkeys(first.served.engine.split()[0].lower() for first in firsts)
     lines = [
         f"FUSEDLIB_FUSIONS={DECODE_LAYER} {_LAUNCH[name]}" for name in engines if name in _LAUNCH
@@ -72,4 +72,5 @@ def _conditions(groups: list[list[ServedPoint]], workloads: list[str]) -> str:
         batches = extent((step.batch for step in steps), "{}")
         contexts = extent((step.context for step in steps), "{:,}")
         text += f" Other workloads: batch {batches}, context {contexts}."
-    return text
+    stale = any(group[0].run.stale for group in groups)
+    return text + " Stale means that fusedlib's code has changed since the run." * stale

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from fusedlib.evidence.model_records import Answer, Scores, Step, Subject
 from fusedlib.evidence.run import Run
+from fusedlib.evidence.speed import in_words
 from fusedlib.evidence.statistics import Estimate, median
-from fusedlib.evidence.summary import ACCURACY_PARTS, TIMED_PARTS, ModelStudy
+from fusedlib.evidence.summary import ACCURACY_PARTS, TIMED_PARTS, ModelStudy, Summary
 from fusedlib.evidence.timings import ratio
 from fusedlib.evidence.verdict import Verdict, percent
 from fusedlib.report.document import Block, Caption, Folded, Heading, Line, Mark, Table
@@ -142,8 +143,8 @@ def serving(study: ModelStudy, live: Run | None) -> Iterator[Block]:
 def accuracy(study: ModelStudy, live: Run | None) -> Iterator[Block]:
     if study.accuracy is None:
         return
-    is_live = any(study.runs.get(part) is live for part in ACCURACY_PARTS) and live
-    yield Heading(f"Accuracy of {study.model}, {'live' if is_live else 'as recorded'}")
+    made = next(study.runs[part] for part in ACCURACY_PARTS if part in study.runs)
+    yield Heading(f"Accuracy of {study.model}, {place(made, live)}")
     yield from verdict_blocks("Accuracy", study.accuracy, advise=False)[:2]
     yield from metric_tables(study.accuracy)
     for record in study.records("logits"):
@@ -180,7 +181,7 @@ def key_figure(verdict: Verdict) -> str:
     if metric.difference is None:
         faster, interval = _gain_cells(verdict)
         ends = f" (95% interval {interval})" * (interval != NONE)
-        return f"The gain in speed is {faster}{ends}, by {verdict.primary}."
+        return f"The gain in speed is {faster}{ends}, by {in_words(verdict.primary)}."
     return f"{verdict.primary} changes by {change}{ends}."
 
 
@@ -189,19 +190,45 @@ def limits(subject: Subject) -> str:
     return ", ".join([weights(subject), *subject.cuts])
 
 
-def grounds(studies: Sequence[ModelStudy], live: Run | None) -> str:
-    """Where the studies' speed and accuracy were measured, and with what weights."""
-    sentences = []
-    for title, parts in (("Model speed", ("steps", "serving")), ("Accuracy", ACCURACY_PARTS)):
-        found = [(study, part) for study in studies for part in parts if part in study.runs]
-        where = dict.fromkeys(place(study.runs[part], live) for study, part in found)
-        subjects = [record.subject for study, part in found for record in study.records(part)]
-        kinds = {weights(subject).removesuffix(" weights") for subject in subjects}
-        if found:
-            sentences.append(
-                f"{title}: {' or '.join(sorted(kinds))} weights, {', and '.join(where)}."
-            )
-    return " ".join(sentences)
+def grounds(summary: Summary, fusions: Sequence[str]) -> str:
+    """Where the runs behind these fusions' verdicts were made, and with what weights."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for fusion in fusions:
+        timed = [(p.run, p.served.subject, p.served.engine) for p in summary.served_of(fusion)]
+        own = [study for study in summary.models if study.fusion == fusion]
+        for title, found in (
+            ("Model speed", timed or _measured(own, ("steps", "serving"))),
+            ("Accuracy", _measured(summary.accuracy_studies(fusion), ACCURACY_PARTS)),
+        ):
+            if found:
+                groups.setdefault((title, _basis(found, summary.live)), []).append(fusion)
+    titles = [title for title, _ in groups]
+    return " ".join(
+        title + f" of {', '.join(names)}" * (titles.count(title) > 1) + f": {basis}."
+        for (title, basis), names in sorted(groups.items(), key=lambda g: g[0][0], reverse=True)
+    )
+
+
+def _measured(
+    studies: Sequence[ModelStudy], parts: Sequence[str]
+) -> list[tuple[Run, Subject, str]]:
+    return [
+        (study.runs[part], record.subject, _engine(record) if part in TIMED_PARTS else "")
+        for study in studies
+        for part in parts
+        for record in study.records(part)
+    ]
+
+
+def _basis(found: Sequence[tuple[Run, Subject, str]], live: Run | None) -> str:
+    kinds = sorted({weights(subject).removesuffix(" weights") for _, subject, _ in found})
+    engines = " and ".join(dict.fromkeys(engine for _, _, engine in found if engine))
+    where = ", and ".join(sorted({place(run, live) for run, _, _ in found}))
+    return f"{' or '.join(kinds)} weights{f' in {engines}' * bool(engines)}, {where}"
+
+
+def _engine(record: object) -> str:
+    return str(getattr(record, "settings", {}).get("engine", _ENGINE))
 
 
 def timed_with(studies: Sequence[ModelStudy], live: Run | None) -> list[str]:
@@ -221,10 +248,7 @@ def _further_cuts(study: ModelStudy, step: Step) -> str:
 
 def _timed_on(studies: Sequence[ModelStudy]) -> Caption:
     devices = dict.fromkeys(run.environment.device for s in studies for run in s.speed_runs)
-    engines = [_ENGINE for study in studies if study.runs.keys() & {"steps", "overhead"}]
-    engines += [
-        str(r.settings.get("engine", _ENGINE)) for s in studies for r in s.records("serving")
-    ]
+    engines = [engine for _, _, engine in _measured(studies, TIMED_PARTS)]
     return Caption(f"Timed on {', '.join(devices)}, in {' and '.join(dict.fromkeys(engines))}.")
 
 

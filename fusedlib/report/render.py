@@ -109,7 +109,10 @@ def _html_table(table: Table) -> str:
         long = any(len(plain(row[column])) > _SHORT_CELL for row in table.rows)
         return ' style="text-align:left"' + ' class="long"' * long
 
-    sides = list(map(side, range(len(table.columns))))
+    sides = [
+        side(i) + f' data-column="{_html_line(name)}"' * table.stacked
+        for i, name in enumerate(table.columns)
+    ]
 
     def row(tag: str, cells: Iterable[Line], shared_by: int = 1) -> str:
         """A group's leading cells stand in its first row, and `shared_by` is 0 in the others."""

@@ -5,6 +5,7 @@ import plotly.graph_objects as go
 from fusedlib.evidence import timings
 from fusedlib.evidence.kernel_records import Mode
 from fusedlib.evidence.run import Run
+from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.summary import Kernels, Summary
 from fusedlib.evidence.timings import Point
 from fusedlib.evidence.verdict import Verdict
@@ -19,6 +20,7 @@ from fusedlib.report.document import (
     Line,
     Mark,
     Paragraph,
+    Span,
     Table,
     spans,
 )
@@ -26,7 +28,7 @@ from fusedlib.report.headline import workload
 from fusedlib.report.render import Document
 from fusedlib.report.summary import METHOD
 from fusedlib.report.verdicts import verdict_mark
-from fusedlib.report.wording import MODES, count, origin, provenance
+from fusedlib.report.wording import MODES, count, extent, origin, provenance
 
 
 class StudyView:
@@ -186,8 +188,7 @@ class StudyView:
             return (*line, ".")
         for point, found in self.summary.served_verdicts:
             if found is verdict:
-                model = f", for {point.served.subject.model} in {point.served.engine} "
-                return (*line, model, f"({workload(point)}). {models.key_figure(verdict)}")
+                return (*line, *self._served_grounds(point, verdict))
         study, part = next(
             (study, part)
             for device in (*self._devices, *self.summary.by_device)
@@ -200,6 +201,14 @@ class StudyView:
         where = spans(origin(study.runs[part], self._live))
         about = (f", for {study.model} ({models.limits(subject)}; ", *where, ").")
         return (*line, *about, f" {models.key_figure(verdict)}")
+
+    def _served_grounds(self, point: ServedPoint, verdict: Verdict) -> tuple[Span, ...]:
+        subject, others = point.served.subject, self.summary.served_of(self.fusion)
+        about = f", for {subject.model} in {point.served.engine} ({workload(point)}; "
+        stale = (", ", Mark("stale", "bad")) if point.run.stale else ()
+        gains = extent((other.speedup.value for other in others), "{:.2f}x")
+        whole = f" Over every model and workload, the speed-up is {gains}." * (len(others) > 1)
+        return about, models.limits(subject), *stale, f"). {models.key_figure(verdict)}{whole}"
 
 
 def nothing(what: str) -> Document:

@@ -153,19 +153,17 @@ def verdict_table(summary: Summary, studies: Sequence[ModelStudy] | None = None)
     """A row for the fusion of each study; by default, of all that the summary has."""
     served = {point.run.fusion for point in summary.served if studies is None}
     studies = summary.models if studies is None else studies
+    fusions = in_reading_order([*served, *(study.fusion for study in studies)])
     rows: list[list[Line]] = []
-    for fusion in in_reading_order([*served, *(study.fusion for study in studies)]):
+    for fusion in fusions:
         found = summary.verdicts(fusion)
         runs = [run for s in summary.models if s.fusion == fusion for run in s.runs.values()]
         runs = [point.run for point in summary.served_of(fusion)] or runs
         stale = (" ", Mark("stale", "bad")) if any(run.stale for run in runs) else ()
         advice = summary.advice(fusion)
         rows.append([(page_link(fusion), *stale), *map(verdict_mark, found), advice])
-    table = Table(["fusion", "model speed", "accuracy", "switch it on?"], rows)
-    shown = [s for s in summary.models if any(s.fusion == study.fusion for study in studies)]
-    inside = " A speed verdict rests on an installed engine wherever one was timed."
-    grounds = models.grounds(shown, summary.live) if rows else ""
-    return [table, Caption(grounds + inside * bool(summary.served))] if rows else []
+    table = Table(["fusion", "model speed", "accuracy", "switch it on?"], rows, stacked=True)
+    return [table, Caption(models.grounds(summary, fusions))] if rows else []
 
 
 def correctness(summary: Summary) -> list[Block]:

@@ -87,7 +87,7 @@ def served_at(serving: Serving) -> str:
 
 
 def weights(subject: Subject) -> str:
-    return "pretrained weights" if subject.pretrained else "seeded weights"
+    return "pretrained weights" if subject.pretrained else "random weights"
 
 
 def proof(subject: Subject) -> str:

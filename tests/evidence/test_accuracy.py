@@ -128,7 +128,7 @@ def test_seeded_weights_can_convict_but_not_acquit():
     assert logits_verdict(logits([1, 2, 1, 2], seeded)).verdict == "regression"
     verdict = logits_verdict(logits(CONTROL, seeded))
     assert verdict.verdict == "inconclusive"
-    assert "has seeded weights" in verdict.reasons[-1]
+    assert "has random weights" in verdict.reasons[-1]
 
 
 @pytest.mark.parametrize("kl", [[0] * 4, CONTROL])

@@ -36,6 +36,9 @@ FACTS = """() => ({
     text: document.body.innerText,
 })"""
 
+HIDDEN = """() => [...document.querySelectorAll('.table, .table ~ .highlight pre')].slice(0, 3)
+    .map(box => box.scrollWidth - box.clientWidth)"""
+
 
 def write_pages(folder):
     """Notebooks that show runs execute on made-up ones, in one kernel so that torch loads once."""
@@ -80,6 +83,8 @@ def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
         seen[name] = tab.evaluate(FACTS)
         tab.set_viewport_size({"width": 380, "height": 800})
         tab.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
+        if name == "overview":  # what a user gets, and how, needs no scrolling sideways
+            assert tab.evaluate(HIDDEN) == [0, 0, 0]
     assert errors == []
 
     ids = {file_name(name): facts["ids"] for name, facts in seen.items()}
@@ -98,7 +103,7 @@ def test_every_page_draws_offline_wide_and_narrow(notebooks, browser, tmp_path):
     assert all(LABEL in seen[name]["text"] for name in STUDIES)
     for name in ("overview", "serving", "decode_layer"):  # no caption stands by these figures
         assert "recorded on " in seen[name]["axisTitles"], name
-    assert "seeded weights" in seen["serving"]["axisTitles"]
+    assert "random weights" in seen["serving"]["axisTitles"]
     opening = seen["overview"]["text"].partition("What should I switch on?")[0]
     assert "Model\tvllm 0.36.0\t4.00\t2.00\t2.00x (" in opening
     assert "And on Another GPU?" in seen["overview"]["text"]

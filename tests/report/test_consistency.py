@@ -33,8 +33,32 @@ def test_the_served_timings_give_one_recommendation_on_every_page():
         assert advice in view.conclusion().markdown()
     assert "for Model in vllm 0.36.0" in study.conclusion().markdown()
     details = study.accuracy().markdown()
-    assert "Tiny has seeded weights" in details
+    assert "Tiny has random weights" in details
     assert "behind a switch" not in details
+
+
+def test_a_served_verdict_quotes_the_least_gain_of_the_headline_and_names_its_own_gpu():
+    def served(model, *on_us):
+        made = served_run(device="Serving GPU", model=model)
+        steps = [
+            replace(made.served[0].steps[0], context=context, us={"off": off, "on": samples(us)})
+            for context, us in zip((1024, 8192, 32768), on_us, strict=True)
+            for off in [samples(4000)]
+        ]
+        return replace(made, served=[replace(made.served[0], steps=steps)])
+
+    embedded = run(steps=[step(900, subject("decode_layer"))], fusion="decode_layer")
+    runs = [embedded, served("Fast", 2000, 1000, 2000), served("Modest", 3200, 3000, 3600)]
+    summary = Summary([*runs, run(steps=[step(900)])])
+    line = StudyView("decode_layer", summary).conclusion().text(400)
+    assert "for Modest in vllm 0.36.0 (Serving GPU, batch 1, context 1,024" in line
+    assert "the speed-up is 1.11x to 4.00x" in line
+    note = OverviewView(summary).conclusion().text(400)
+    assert "of decode_layer: random weights in vllm 0.36.0, recorded on Serving GPU." in note
+    assert "in fusedlib's embedded engine, recorded on Synthetic" in note
+
+    losing = Summary([*runs, served("Slow", 4400, 8000, 5000)])
+    assert "context 8,192" in StudyView("decode_layer", losing).conclusion().text(400)
 
 
 def test_the_overview_says_so_when_nothing_was_served():

@@ -43,7 +43,7 @@ def test_what_limits_a_result_is_said_beside_it():
     failed = Check("triton", "Model", "strided", 3, "failed", 7, "row 2 differs")
     stale = replace(full_run("rope"), kernel_hashes={"rope": "0"})
     text = markdown(stale, run(checks=[failed], device="CPU", interpreted=True))
-    assert "(seeded weights) **stale**" in row(text, "rope | Model")
+    assert "(random weights) **stale**" in row(text, "rope | Model")
     assert "kernel not exercised" in row(text, "rope | Small")
     assert "recorded on the CPU, in Triton's interpreter" in row(
         text, "rope | **1 of 1 check failed"
@@ -54,7 +54,7 @@ def test_what_limits_a_result_is_said_beside_it():
 def test_the_engines_cuts_are_named_beside_the_model():
     config = transformers.LlamaConfig(num_hidden_layers=4)
     cut = replace(subject(), cuts=shapes.cut(config, 2, 2)[1])
-    assert "(seeded weights, fewer layers, one rank)" in markdown(run(steps=[step(990, cut)]))
+    assert "(random weights, fewer layers, one rank)" in markdown(run(steps=[step(990, cut)]))
 
 
 def test_a_study_fits_a_pull_request_with_its_command_and_versions():
