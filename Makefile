@@ -16,20 +16,26 @@ PYTHON := $(VENV)/bin/python
 # Without bytecode, every notebook and test worker would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test lab peers notebooks model-types figure setup
+.PHONY: report test mypy pytest lab peers notebooks model-types figure setup
 
 # The live CPU work is mostly the interpreter's, and idle OpenMP threads only spin beside it.
 report: setup
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m fusedlib report $(ARGS)
 
+# mypy uses one core, so it runs beside pytest.
 # The notebooks' stored outputs come from the interpreter, so nbval sees no GPU.
 test: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+	$(MAKE) --no-print-directory -j2 mypy pytest
 	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= \
 		$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile --nbval notebooks
+
+mypy: setup
+	$(PYTHON) -m mypy
+
+pytest: setup
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 lab: setup
 	$(PYTHON) -m fusedlib lab -- $$([ "$$(id -u)" = 0 ] && echo --allow-root) $(ARGS)

@@ -201,6 +201,7 @@ def narrowed(name, given, patch):
     if name == "measure" and {"logits", "gsm8k"} & set(given["parts"].split(",")):
         patch.setattr("fusedlib.study.models.gsm8k.MAX_NEW_TOKENS", 2)
         words += [f"--model={SMALL_MODEL}", "--logit-prompts=1", "--logit-tokens=1"]
+        words += ["--dtype=float32"]  # a CPU multiplies it several times as fast as bfloat16
         words += ["--problems=1", "--resume=replies"]
     return words
 

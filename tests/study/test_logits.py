@@ -20,10 +20,10 @@ TINY = transformers.LlamaConfig(
 )
 
 
-@pytest.fixture(scope="module")
-def pretrained():
+def pretrained(dtype):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        return Engine("HuggingFaceTB/SmolLM2-135M-Instruct", quant=None, slots=1, context=128)
+        return Engine(name, quant=None, dtype=dtype, slots=1, context=32)
     except Unavailable as error:
         pytest.skip(str(error))
 
@@ -35,8 +35,8 @@ def test_kl_runs_from_off_to_on_in_nats():
     assert divergence(off[:1], on[:1])[0] == pytest.approx(0.003485, abs=1e-6)
 
 
-def test_the_real_kernel_is_within_the_control_but_a_few_tokens_do_not_clear_it(pretrained):
-    logits = measure_logits(pretrained, fused_ops("rope", "triton"), prompts=2, tokens=4)
+def test_the_real_kernel_is_within_the_control_but_a_few_tokens_do_not_clear_it():
+    logits = measure_logits(pretrained(torch.bfloat16), fused_ops("rope", "triton"), prompts=2, tokens=4)
     assert (logits.tokens, logits.subject.kernel_calls) == (8, {"rope": 2 * 30})
     assert sum(logits.on.mean_kl) < 2 * sum(logits.control.mean_kl)
     assert logits_verdict(logits).verdict == "inconclusive"
@@ -54,13 +54,14 @@ def test_sixteen_prompts_reach_a_kernel_that_is_wrong_only_at_late_positions(wro
     assert logits.on.mean_kl[-1] > 10 * logits.control.mean_kl[-1]
 
 
-def test_the_other_rope_style_on_one_layer_of_thirty_is_caught(pretrained):
+def test_the_other_rope_style_on_one_layer_of_thirty_is_caught():
     calls = count()
 
     def rope(*tensors, style):
         return reference.rope(*tensors, style="gptj" if next(calls) % 30 == 15 else style)
 
-    logits = measure_logits(pretrained, {"rope": rope}, prompts=6, tokens=6)
+    # A CPU multiplies float32 several times as fast as bfloat16.
+    logits = measure_logits(pretrained(torch.float32), {"rope": rope}, prompts=6, tokens=6)
     assert logits_verdict(logits).verdict == "regression"
 
 
