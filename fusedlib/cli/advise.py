@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fusedlib.errors import InputError
+from fusedlib.cli.options import Json, Markdown, counts, one_form
 
 
 def advise(
@@ -31,16 +31,12 @@ def advise(
     runs: Annotated[
         list[Path] | None, Option(help="Run files or folders in place of the recorded; repeatable.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
-    markdown: Annotated[bool, Option("--markdown", help="Print Markdown.")] = False,
+    as_json: Json = False,
+    markdown: Markdown = False,
 ) -> None:
     """Say what a model would gain, and where a traced decode step's time goes. No GPU."""
-    if as_json and markdown:
-        raise InputError("--json and --markdown: choose one")
-    try:
-        sizes = [int(word) for word in batches.split(",")]
-    except ValueError:
-        raise InputError(f"--batches: {batches!r} is not a list such as 1,8,32") from None
+    one_form(as_json, markdown)
+    sizes = counts(batches, "--batches") or []
 
     from fusedlib import advice
 

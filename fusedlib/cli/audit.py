@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fusedlib import __version__
+from fusedlib.cli.options import Json, Markdown, one_form
 from fusedlib.errors import InputError
 
 
@@ -42,14 +43,11 @@ def audit(
     prefix_cache: Annotated[
         bool | None, Option(help="Whether a run could reuse an earlier run's prompts.")
     ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
-    markdown: Annotated[
-        bool, Option("--markdown", help="Print Markdown, for a pull request.")
-    ] = False,
+    as_json: Json = False,
+    markdown: Markdown = False,
 ) -> None:
     """Judge vLLM, SGLang and lm_eval results, or tables pasted from a pull request. No GPU."""
-    if as_json and markdown:
-        raise InputError("--json and --markdown: choose one")
+    one_form(as_json, markdown)
     if not (results or off or on):
         raise InputError("give the results to audit: fusedlib audit OFF [ON]")
 

@@ -14,6 +14,13 @@ from fusedlib.errors import InputError
 Tokens = Annotated[str | None, typer.Option(help="Token counts, as in 1,64,1024.")]
 Out = Annotated[Path, typer.Option(help="A folder, or a new .json file.")]
 Jobs = Annotated[int, typer.Option(help="Processes that compile the benchmark.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")]
+
+
+def one_form(as_json: bool, markdown: bool) -> None:
+    if as_json and markdown:
+        raise InputError("--json and --markdown: choose one")
 
 
 def counts(text: str | None, option: str = "--tokens") -> list[int] | None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fusedlib.cli.options import Json, Markdown, one_form
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import read_text, write_text
 from fusedlib.paths import NOTEBOOKS
@@ -19,7 +20,6 @@ Runs = Annotated[
     typer.Argument(help="Run files, or folders of them. By default, the recorded runs."),
 ]
 Device = Annotated[str | None, typer.Option(help="Lead with this device, as in H200.")]
-Markdown = Annotated[bool, typer.Option("--markdown", help="Write Markdown for a pull request.")]
 
 
 def report(
@@ -44,7 +44,7 @@ def report(
 
 def summary(
     runs: Runs = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Write JSON for a script.")] = False,
+    as_json: Json = False,
     markdown: Markdown = False,
     full: Annotated[bool, typer.Option("--full", help="Every section of every run.")] = False,
     every_point: Annotated[bool, typer.Option("--all", help="--full, with each time.")] = False,
@@ -58,8 +58,7 @@ def summary(
     from fusedlib.report.brief import brief_document
     from fusedlib.report.summary import summary_document
 
-    if as_json and markdown:
-        raise InputError("--json and --markdown: choose one")
+    one_form(as_json, markdown)
     found = Summary(selected(load_runs(runs or []), fusion or [], model), device=device)
     if as_json:
         typer.echo(json.dumps(found.to_json(), indent=1))

@@ -75,11 +75,6 @@ def paired_ratio(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
     return mean(_logs(top) - _logs(bottom)).map(exp)
 
 
-def unpaired_ratio(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
-    """The ratio of the geometric means of two independent samples."""
-    return welch(_logs(top), _logs(bottom)).map(exp)
-
-
 def median(samples: Sequence[float]) -> Estimate:
     """The median, between the order statistics that hold it 95% of the time.
 

@@ -17,8 +17,6 @@ from fusedlib.paths import DATA
 TYPES = DATA / "models" / "types.json"
 MAX_SIZE = 2**20
 _UNSTATED = object()
-Traits = dict[str, dict[str, Any] | str]
-"""For each part of a model, its options, or why it is refused."""
 
 
 @cache

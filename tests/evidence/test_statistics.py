@@ -17,7 +17,7 @@ def test_pairing_sharpens_a_gain():
     paired = statistics.paired_ratio(ON, OFF)
     assert (paired.value, *paired.interval) == approx((1.01730, 1.01382, 1.02079), abs=1e-5)
     assert paired.p == approx(5.06e-5, rel=1e-2)
-    assert statistics.unpaired_ratio(ON, OFF).p == approx(0.0188, abs=1e-4)
+    assert statistics.welch(np.log(ON), np.log(OFF)).p == approx(0.0188, abs=1e-4)
 
 
 def test_off_against_off_holds_one():
@@ -37,7 +37,7 @@ def test_welch_equals_scipy_on_arms_of_unequal_size_and_spread():
 
 def test_one_sample_gives_no_interval():
     assert statistics.paired_ratio([2], [1]).interval is None
-    assert statistics.unpaired_ratio([2, 3], [1]).interval is None
+    assert statistics.welch([2, 3], [1]).interval is None
     assert statistics.median([2]).interval is None
 
 
