@@ -221,7 +221,7 @@ class Summary:
             return recommendation(*verdicts)
         if fusion in _ONLY_IN_THE_LAYER:
             layer = self.leading_models(DECODE_LAYER).advice(DECODE_LAYER)
-            return f"It runs as part of {DECODE_LAYER}, which is judged as a whole. {layer}"
+            return f"It runs as part of {DECODE_LAYER}, whose recommendation is this. {layer}"
         return "No model was run with this alone switched on, so there is no recommendation."
 
     def to_json(self) -> dict[str, Any]:

@@ -36,7 +36,9 @@ def test_kl_runs_from_off_to_on_in_nats():
 
 
 def test_the_real_kernel_is_within_the_control_but_a_few_tokens_do_not_clear_it():
-    logits = measure_logits(pretrained(torch.bfloat16), fused_ops("rope", "triton"), prompts=2, tokens=4)
+    logits = measure_logits(
+        pretrained(torch.bfloat16), fused_ops("rope", "triton"), prompts=2, tokens=4
+    )
     assert (logits.tokens, logits.subject.kernel_calls) == (8, {"rope": 2 * 30})
     assert sum(logits.on.mean_kl) < 2 * sum(logits.control.mean_kl)
     assert logits_verdict(logits).verdict == "inconclusive"
