@@ -7,7 +7,7 @@ import pytest
 import torch
 from common import distance
 from in_process import engine, quick_starts  # noqa: F401
-from tiny import FAMILIES, FP8, write_config
+from tiny import FAMILIES, FP8, WRAPPERS, write_config, write_wrapped
 from vllm.config import CUDAGraphMode, LoRAConfig, ModelConfig, VllmConfig
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -27,7 +27,7 @@ def started(folder, family, backend="reference", **fields):
 
 def logits(arms, arm):
     """Batches of 1 and 3, after prompts of up to three cache blocks."""
-    texts = accuracy.texts(arms.runner.model_config.hf_config, 4, TOKENS)
+    texts = accuracy.texts(arms.runner.model_config.hf_text_config, 4, TOKENS)
     return torch.cat(accuracy.decode_logits(arms, arm, texts, TOKENS))
 
 
@@ -112,19 +112,52 @@ FAULTS = [
     (3, lambda ours: ours._replace(routing=ours.routing | {"scale": 1.0})),
     (3, lambda ours: ours._replace(routing=ours.routing | {"topk_groups": 2, "top_k": 3})),
 ]
+OPTION_FAULTS = {
+    "qwen3_5_moe_text": [
+        (0, lambda ours: ours._replace(ba=ours.ba.roll(len(ours.ba) // 2, 0))),
+        (0, lambda ours: ours._replace(conv=ours.conv.flip(1))),
+        (1, lambda ours: ours._replace(shared_gate=None)),
+        (2, lambda ours: ours._replace(norm=ours.norm._replace(gemma=False))),
+    ],
+    "gpt_oss": [
+        (0, lambda ours: ours._replace(window=None)),
+        (2, lambda ours: ours._replace(sinks=ours.sinks + 4)),
+        (1, lambda ours: ours._replace(activation=ours.activation | {"interleaved": False})),
+    ],
+    "gemma3_text": [(1, lambda ours: ours._replace(activation="silu"))],
+}
+
+
+def assert_named(arms, faults):
+    blocks = arms.decode.chain.blocks
+    for index, fault in faults:
+        sound = blocks[index]
+        blocks[index] = sound._replace(ours=fault(sound.ours))
+        share, finding = arms.decode.check()
+        blocks[index] = sound
+        assert share > 1, (index, finding)
+        assert f"{sound.where} at batch" in finding
+
+
+@pytest.mark.parametrize("family", OPTION_FAULTS)
+def test_the_check_names_a_wrong_option_in_a_verify_step(tmp_path, family):
+    ngram = {"method": "ngram", "num_speculative_tokens": 3}
+    with engine(write_config(tmp_path, family), speculative_config=ngram) as arms:
+        assert not arms.failure
+        assert_named(arms, OPTION_FAULTS[family])
+
+
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_the_decoder_inside_a_multimodal_model_is_served(tmp_path, family):
+    with engine(write_wrapped(tmp_path, family), language_model_only=True) as arms:
+        assert (arms.failure, arms.decode.chain.report.left) == ("", [])
+        assert 0 < typical_distance(arms) < 0.03
 
 
 def test_the_check_names_each_planted_fault_and_an_update_in_place_is_seen(tmp_path):
     with started(tmp_path, "glm4_moe") as arms:
+        assert_named(arms, FAULTS)
         blocks = arms.decode.chain.blocks
-        for index, fault in FAULTS:
-            sound = blocks[index]
-            blocks[index] = sound._replace(ours=fault(sound.ours))
-            share, finding = arms.decode.check()
-            blocks[index] = sound
-            assert share > 1, (index, finding)
-            assert f"{sound.where} at batch" in finding
-
         before = logits(arms, "on")
         blocks[1].module.down_proj.weight.data.neg_()
         arms.llm.reset_prefix_cache()

@@ -107,6 +107,22 @@ def test_accepted_and_rejected_drafts_leave_the_logits_of_plain_decoding(
         assert steps / (count + 1) <= verified < 0.8 * steps
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_a_preempted_request_resumes_with_transformers_logits(tmp_path, family):
+    model = write_checkpoint(tmp_path, family, max_position_embeddings=90)
+    with engine(tmp_path, **CHECKPOINT) as arms:
+        scheduler, preempted = arms.llm.llm_engine.engine_core.engine_core.scheduler, []
+
+        def schedule(original, *args):
+            if len(scheduler.running) == 2 and scheduler.running[1].num_output_tokens == 9:
+                preempted.append(not preempted and arms.llm.reset_prefix_cache(True))
+            return original(*args)
+
+        around(scheduler, "schedule", schedule)
+        assert_transformers_logits(model, *decode(arms, "on", 20))
+        assert preempted[0]
+
+
 def eagle3(folder):
     config = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLMEagle3"]}
     config |= {"num_hidden_layers": 1, "draft_vocab_size": VOCAB, "dtype": "float32"}

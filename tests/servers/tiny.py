@@ -10,7 +10,10 @@ from transformers import (
     Qwen3Config,
     Qwen3ForCausalLM,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 VOCAB = 256
 FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
@@ -95,6 +98,22 @@ def write_config(folder, family, **fields):
     """A tiny model with no weights, for vLLM's dummy loader."""
     config = AutoConfig.for_model(family, **(SIZES | FAMILIES[family] | fields))
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+    config.save_pretrained(folder)
+    return folder
+
+
+WRAPPERS = {
+    "qwen3_5_moe": {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
+    "gemma3": {"num_hidden_layers": 1, "num_attention_heads": 2},
+}
+
+
+def write_wrapped(folder, family):
+    """As the published checkpoints are: the text model beside a vision tower."""
+    text = SIZES | FAMILIES[f"{family}_text"] | {"max_position_embeddings": 80}
+    vision = WRAPPERS[family] | {"hidden_size": 32, "intermediate_size": 32}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, dtype="bfloat16")
+    config.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[family]]
     config.save_pretrained(folder)
     return folder
 
