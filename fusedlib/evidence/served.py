@@ -68,10 +68,13 @@ def newest(runs: Iterable[Run], fusion: str = DECODE_LAYER) -> list[ServedPoint]
 
 
 def one_layer(kernels: list[Any], layers: int) -> list[tuple[str, float, float]]:
-    """The kernels from one attention launch to the next, in a layer of median duration."""
+    """The kernels from one attention launch to the next, in a layer of median duration.
+
+    In a hybrid model, it is one of the Gated DeltaNet layers, which are the many.
+    """
     kernels = sorted(kernels, key=lambda kernel: kernel[1])
     names = Counter(name for name, _, _ in kernels)
-    words = ("attention", "attn", "mla", "cached_kernel")  # the last is decode_attention's
+    words = ("attention", "attn", "mla", "conv1d", "gdn", "cached_kernel", "delta_prepare_kernel")
     marks = [n for n in names if names[n] > 2 * layers and any(w in n.lower() for w in words)]
     starts = [index for index, (name, _, _) in enumerate(kernels) if [name] == marks[:1]]
     spans = sorted(pairwise(starts), key=lambda span: kernels[span[1]][1] - kernels[span[0]][1])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedlib.layers.blocks import AllReduce, _chained
+from fusedlib.layers.blocks import AllReduce, _chained, add_output
 from fusedlib.ops.gated_delta import gated_delta
 from fusedlib.ops.linear import linear
 from fusedlib.reference.weights import Norm, Weight
@@ -51,5 +51,4 @@ def delta_block(
         ba_weight=d.ba, conv_weight=d.conv, a_log=d.a_log, dt_bias=d.dt_bias,
         head_norm=d.head_norm, **chained,
     )  # fmt: skip
-    y = linear(heads, d.output, residual=None if all_reduce else x, **chained)
-    return x + all_reduce(y) if all_reduce else y
+    return add_output(x, heads, d.output, 1.0, None, all_reduce, backend)

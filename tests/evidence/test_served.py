@@ -9,6 +9,7 @@ from fusedlib.evidence.run import load_run
 from fusedlib.evidence.served import one_layer
 from fusedlib.evidence.summary import Summary
 from fusedlib.ops.decode_attention.cached import cached_kernel
+from fusedlib.ops.gated_delta.prepare import delta_prepare_kernel
 from fusedlib.report.summary import summary_document
 from fusedlib.study.installed.options import EngineOptions
 from tests.synthetic_runs import served_run
@@ -44,8 +45,9 @@ def test_an_installed_engine_decides_the_verdict_and_is_in_the_summary(on_us, wo
     assert f"| {4000 / on_us:.2f} (" in text
 
 
-def test_a_layer_is_found_in_a_profile_by_the_name_of_our_attention_kernel():
-    names = ["gemv_kernel", cached_kernel.__name__, "gemv_kernel"] * 8
+@pytest.mark.parametrize("first", [cached_kernel, delta_prepare_kernel])
+def test_a_layer_is_found_in_a_profile_by_the_name_of_our_attention_kernel(first):
+    names = ["gemv_kernel", first.__name__, "gemv_kernel"] * 8
     kernels = [(name, 2.0 * index, 2.0 * index + 3) for index, name in enumerate(names)]
     expected = [(names[1], 0, 3), ("gemv_kernel", 2, 5), ("gemv_kernel", 4, 7)]
     assert one_layer(kernels[::-1], layers=2) == expected

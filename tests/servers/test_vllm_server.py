@@ -113,22 +113,42 @@ def test_two_ranks_decode_a_dense_and_a_moe_layer_as_vllms_prefill_does(command,
     assert [log.read_text().count(line) for line in [*taken, "the chain matches"]] == [2] * 4
 
 
-def test_measure_records_each_part_of_a_checkpoint_in_the_transformers_back_end(tmp_path):
-    model, out = write_tokenizer(write_config(tmp_path / "tiny", "llama")), tmp_path / "run.json"
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
+def measure(model, options):
+    """The exit status and the run of `fusedlib measure` in vLLM."""
+    out = model.with_name("run.json")
     settings = {"enforce_eager": True, "kernel_config": {"enable_jit_warmup": False}}
     settings |= {"block_size": 32, "max_num_batched_tokens": 256}
     settings |= {"compilation_config": {"custom_ops": ["none"]}}
     words = (
-        f"measure decode_layer --engine vllm --model {model} --out {out} --batches 2x30-60 "
-        "--skewed 1 --context 40 --rounds 1 --logit-prompts 2 --logit-tokens 3 --engine-args"
+        f"measure decode_layer --engine vllm --model {model} --out {out} --context 40 --rounds 1 "
+        f"{options} --engine-args"
     )
     done = subprocess.run(
         [sys.executable, "-m", "fusedlib", *words.split(), json.dumps(settings)],
         capture_output=True, text=True,
     )  # fmt: skip
-    assert done.returncode == 1, done.stderr
-    run = load_run(out)
+    assert out.exists(), done.stderr
+    return done.returncode, load_run(out)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [("qwen3_5_moe_text", {}), ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}})],
+)
+def test_measure_times_verify_steps_whose_drafts_reach_more_experts(tmp_path, family, fields):
+    model = write_config(tmp_path / "tiny", family, **fields)
+    status, run = measure(model, "--parts step --batches 1 --drafts 3")
+    assert (status, run.skipped) == (0, {})
+    ((step,), subject) = run.served[0].steps, run.served[0].subject
+    assert subject.model.startswith("tiny (verifying 4 tokens")
+    assert 3 < step.experts <= 8  # one token has two
+
+
+def test_measure_records_each_part_of_a_checkpoint_in_the_transformers_back_end(tmp_path):
+    model = write_tokenizer(write_config(tmp_path / "tiny", "llama"))
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).save_pretrained(model)
+    status, run = measure(model, "--batches 2x30-60 --skewed 1 --logit-prompts 2 --logit-tokens 3")
+    assert status == 1
     assert run.skipped == {"step 1x40 skewed": "the model has no router to skew"}
     (served,), (logits,) = run.served, run.logits
     (step,) = served.steps
