@@ -16,26 +16,28 @@ PYTHON := $(VENV)/bin/python
 # Without bytecode, every notebook and test worker would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test mypy pytest lab peers notebooks model-types figure setup
+.PHONY: report test pytest mypy nbval lab peers notebooks model-types figure setup
 
 # The live CPU work is mostly the interpreter's, and idle OpenMP threads only spin beside it.
 report: setup
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(PYTHON) -m fusedlib report $(ARGS)
 
-# mypy uses one core, so it runs beside pytest.
-# The notebooks' stored outputs come from the interpreter, so nbval sees no GPU.
+# mypy and then nbval run beside pytest, on a core that its waits for servers leave idle.
 test: setup
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(MAKE) --no-print-directory -j2 mypy pytest
-	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= \
-		$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile --nbval notebooks
+	$(MAKE) --no-print-directory -j2 pytest mypy nbval
+
+pytest: setup
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 mypy: setup
 	$(PYTHON) -m mypy
 
-pytest: setup
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+# The notebooks' stored outputs come from the interpreter, so nbval sees no GPU.
+nbval: setup
+	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= \
+		$(PYTHON) -m pytest -q -p no:cacheprovider --nbval notebooks
 
 lab: setup
 	$(PYTHON) -m fusedlib lab -- $$([ "$$(id -u)" = 0 ] && echo --allow-root) $(ARGS)

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from fusedlib.kernels import interpret_without_gpu
 
-SLOWEST = ("kernels/test_compile.py", "test_docs.py", "fusions/", "study/", "report/", "plugins/")
+SLOWEST = ("kernels/test_compile.py", "study/", "report/", "test_", "fusions/", "plugins/")
 """These go first, so that xdist's workers end together."""
 
 interpret_without_gpu()
@@ -25,8 +25,16 @@ def pytest_configure():
     speed_up()
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection():
+    """Each full garbage collection would take a second to walk torch and transformers."""
     gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.unfreeze = lambda: None  # a serving study calls it after its rounds
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -35,13 +43,6 @@ def pytest_collection_modifyitems(items):
         return next((i for i, start in enumerate(SLOWEST) if file.startswith(start)), len(SLOWEST))
 
     items.sort(key=place)
-
-
-def pytest_collection_finish():
-    """Each full collection would take a second to walk torch and transformers."""
-    gc.freeze()
-    gc.unfreeze = lambda: None  # a serving study calls it after its rounds
-    gc.enable()
 
 
 def pytest_runtest_setup(item):

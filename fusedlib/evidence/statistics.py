@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy import special
@@ -83,8 +84,14 @@ def median(samples: Sequence[float]) -> Estimate:
     ordered, n = sorted(map(float, samples)), len(samples)
     if n < 2:
         return Estimate(ordered[0])
-    cut = max(int((special.bdtr(np.arange(n // 2), n, 0.5) <= ALPHA / 2).sum()) - 1, 0)
-    return Estimate(float(np.median(ordered)), (ordered[cut], ordered[n - 1 - cut]))
+    middle, cut = (ordered[n // 2] + ordered[(n - 1) // 2]) / 2, _outside_interval(n)
+    return Estimate(middle, (ordered[cut], ordered[n - 1 - cut]))
+
+
+@cache
+def _outside_interval(n: int) -> int:
+    """How many of n ordered samples lie below the median's interval."""
+    return max(int((special.bdtr(np.arange(n // 2), n, 0.5) <= ALPHA / 2).sum()) - 1, 0)
 
 
 def mcnemar(lost: int, won: int, problems: int) -> Estimate:
