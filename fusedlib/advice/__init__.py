@@ -24,15 +24,11 @@ class Advice(Document):
     """Shows as tables in a notebook, and keeps its figures at hand."""
 
     def __init__(
-        self,
-        model: ModelFindings | None,
-        traces: list[TraceFindings],
-        records: Records,
-        engine: str,
+        self, model: ModelFindings | None, traces: list[TraceFindings], records: Records
     ) -> None:
-        self.model, self.traces, self.records, self.engine = model, traces, records, engine
+        self.model, self.traces, self.records = model, traces, records
         self.steps = model.steps if model else []
-        blocks = list(pages.model_blocks(model, engine)) if model else []
+        blocks = list(pages.model_blocks(model)) if model else []
         super().__init__([*blocks, *pages.trace_blocks(traces, model)])
 
     def profile(self) -> Document:
@@ -52,7 +48,7 @@ class Advice(Document):
                 "engine": records.engine,
                 "stale": records.stale,
             }
-            found |= self.model.to_json(self.engine)
+            found |= self.model.to_json()
             found["left_out"] = [row._asdict() | {"error": row.error} for row in records.left_out]
         return found | {"trace": traces[0] if traces else None, "traces": traces}
 
@@ -101,5 +97,5 @@ def advise(
     found = None
     if model:
         described = Model(os.fspath(model), tensor_parallel)
-        found = ModelFindings(described, records, batches, context, tokens)
-    return Advice(found, [TraceFindings(step, found) for step in steps], records, engine)
+        found = ModelFindings(described, records, engine, batches, context, tokens)
+    return Advice(found, [TraceFindings(step, found) for step in steps], records)

@@ -1,6 +1,7 @@
 """Which of a model's blocks the plugins take, as far as its config can tell."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -10,6 +11,13 @@ from fusedlib.models.quantization import quantization
 from fusedlib.plugins import rules
 
 ATTENTION, DELTA, MLP, MOE = "attention", "Gated DeltaNet", "MLP", "MoE"
+NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+MOST_TOKENS = 8
+"""Of one request in a verify step. The op that sets this limit needs torch."""
+_GELU = "gelu_pytorch_tanh"
+_UNREADABLE = (
+    "its weights are {} ({}), not 16-bit or FP8 with tensor, channel or 128 x 128 block scales"
+)
 
 
 class Blocks(NamedTuple):
@@ -21,41 +29,53 @@ class Blocks(NamedTuple):
     """Why they stay the engine's; None if `decode_layer` takes them."""
 
 
-def refusal(model: Model) -> str | None:
-    """Why the plugins would refuse to start with `decode_layer`."""
+def refusal(model: Model, engine: str, tokens: int = 1) -> str | None:
+    """Why this engine's plugin would refuse to start with `decode_layer`."""
     float16 = "float16" in (model.config.get("dtype"), model.config.get("torch_dtype"))
-    kind = model.config.get("model_type")
+    config = SimpleNamespace(**{**model.written, "model_type": model.config.get("model_type")})
     try:
-        rules.check_model(SimpleNamespace(**{**model.written, "model_type": kind}), float16)
+        rules.check_model(config, float16, NAMES[engine])
     except Unavailable as error:
         return str(error).removeprefix(str(rules.refusal("")))
-    found = blocks(model)
+    unserved = {
+        "speculative decoding in SGLang": tokens > 1 and engine == "sglang",
+        f"more than {MOST_TOKENS - 1} speculative tokens": tokens > MOST_TOKENS,
+        "Gated DeltaNet layers under tensor parallelism": model.ranks > 1 and model.delta,
+    }
+    if feature := _first(unserved):
+        return f"it does not serve {feature}"
+    found = blocks(model, engine)
     return found[-1].left if all(group.left for group in found) else None
 
 
-def blocks(model: Model) -> list[Blocks]:
+def blocks(model: Model, engine: str) -> list[Blocks]:
     stored = quantization(model.config, model.source)
-    counts: dict[tuple[str, str | None], int] = {}
+    gpt_oss = model.kind == "gpt_oss"
+    geglu = model.kind == "gemma3_text" and model.written.get("hidden_activation", _GELU) == _GELU
+    counts: Counter[tuple[str, str | None]] = Counter()
     for index, layer in enumerate(model.layers):
         attention = {
             "it is MLA, not grouped-query attention": model.latents,
-            "it has a sliding window": layer.attention == "sliding_attention",
+            "it has a sliding window": layer.attention == "sliding_attention" and engine != "vllm",
+            "it caps its logits": model.written.get("attn_logit_softcapping"),
             f"its heads have {model.heads.width} channels": not 16 <= model.heads.width <= 256,
         }
-        mlp = {"its activation is not plain SwiGLU": not model.swiglu}
-        second = (MOE, "mlp.experts", mlp) if layer.routed else (MLP, "mlp.down_proj", mlp)
+        mlp = {"its activation is not plain SwiGLU": not (model.swiglu or gpt_oss or geglu)}
         first = ATTENTION, "self_attn.o_proj", attention
         if layer.attention == "linear_attention":
             first = DELTA, "linear_attn.out_proj", {}
+        second = (MOE, "mlp.experts", mlp) if layer.routed else (MLP, "mlp.down_proj", mlp)
         for kind, module, obstacles in first, second:
-            left = next((reason for reason, holds in obstacles.items() if holds), None)
-            if stored and not stored.scaling and stored.covers(f"model.layers.{index}.{module}"):
-                left = (
-                    f"its weights are {stored.format} ({stored.method}), not 16-bit or FP8 "
-                    "with tensor, channel or 128 x 128 block scales"
-                )
-            counts[kind, left] = counts.get((kind, left), 0) + 1
+            left = _first(obstacles)
+            if stored and stored.covers(f"model.layers.{index}.{module}"):
+                readable = stored.scaling or (stored.method == "mxfp4" and gpt_oss and kind == MOE)
+                left = left if readable else _UNREADABLE.format(stored.format, stored.method)
+            counts[kind, left] += 1
     return [Blocks(kind, layers, left) for (kind, left), layers in counts.items()]
+
+
+def _first(reasons: Mapping[str, object]) -> str | None:
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def single_fusions(model: Model) -> dict[str, str | None]:

@@ -19,23 +19,32 @@ ENGINES = {
     "sglang": ("sglang serve --model-path", "--tp-size"),
 }
 SWITCH = "FUSEDLIB_FUSIONS=decode_layer"
+_DRAFTS = " --speculative-config.method ngram --speculative-config.num_speculative_tokens {}"
 
 
 class ModelFindings:
     def __init__(
-        self, model: Model, records: Records, batches: Sequence[int], context: int, tokens: int
+        self,
+        model: Model,
+        records: Records,
+        engine: str,
+        batches: Sequence[int],
+        context: int,
+        tokens: int,
     ) -> None:
         self.model, self.records, self.batches, self.context = model, records, batches, context
-        self.tokens = tokens
-        self.refusal = blocks.refusal(model)
+        self.engine, self.tokens = engine, tokens
+        self.refusals = {name: blocks.refusal(model, name, tokens) for name in ENGINES}
+        self.refusal = self.refusals[engine]
+        self.blocks = {
+            name: [] if why else blocks.blocks(model, name) for name, why in self.refusals.items()
+        }
         self.fusions = blocks.single_fusions(model)
-        self.blocks: list[blocks.Blocks] = []
         self.steps: list[Estimate] = []
         self.no_floor: str | None = None
         try:
-            shape = Shape(model)
-            self.blocks = shape.blocks
-            self.steps = [records.estimate(shape, batch, context, tokens) for batch in batches]
+            shape = Shape(model, engine, tokens)
+            self.steps = [records.estimate(shape, batch, context) for batch in batches]
         except InputError as error:  # a model that gains nothing needs no floor to say so
             if not (self.refusal and model.get("hidden_size") and model.heads):
                 raise
@@ -54,23 +63,24 @@ class ModelFindings:
         return {kind: size / self.records.bandwidth for kind, size in sizes.items()}
 
     def launch(self, engine: str) -> str | None:
-        return None if self.refusal else f"{SWITCH} {self._serve(engine)}"
+        return None if self.refusals[engine] else f"{SWITCH} {self._serve(engine)}"
 
-    def proof(self, engine: str) -> str | None:
+    def proof(self) -> str | None:
         """The command that measures the gain on the user's own GPU."""
         if self.refusal:
             return None
-        if engine == "vllm" and self.model.ranks == 1:
+        if self.engine == "vllm" and self.model.ranks == self.tokens == 1:
             batches = ",".join(map(str, self.batches))
             options = f"--engine vllm --batches {batches} --context {self.context}"
             return f"fusedlib measure decode_layer --model {self._name} {options}"
-        serve = f"{self._serve(engine)} --host 127.0.0.1 --port {{port}}"
+        serve = f"{self._serve(self.engine)} --host 127.0.0.1 --port {{port}}"
         arms = f'--off "$SERVE" --on "{SWITCH} $SERVE"'
         return f"SERVE={shlex.quote(serve)}\nfusedlib servers --fusion decode_layer {arms}"
 
     def _serve(self, engine: str) -> str:
         command, ranks = ENGINES[engine]
-        return f"{command} {self._name}" + f" {ranks} {self.model.ranks}" * (self.model.ranks > 1)
+        line = f"{command} {self._name}" + f" {ranks} {self.model.ranks}" * (self.model.ranks > 1)
+        return line + _DRAFTS.format(self.tokens - 1) * (self.tokens > 1)
 
     @property
     def _name(self) -> str:
@@ -80,15 +90,15 @@ class ModelFindings:
             str(path.parent if path.is_file() else path) if is_local(source) else source
         )
 
-    def to_json(self, engine: str) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {
             "model": self.model.source,
             "refusal": self.refusal,
-            "blocks": [group._asdict() for group in self.blocks],
+            "blocks": [group._asdict() for group in self.blocks[self.engine]],
             "fusions": self.fusions,
             "steps": [step._asdict() for step in self.steps],
-            "launch": self.launch(engine),
-            "proof": self.proof(engine),
+            "launch": self.launch(self.engine),
+            "proof": self.proof(),
         }
 
 

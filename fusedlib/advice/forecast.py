@@ -27,13 +27,13 @@ _RIDGE = 0.03
 
 
 class Shape:
-    """What a forecast needs of a model."""
+    """What a forecast needs of a model in an engine, whose steps have `tokens` of each request."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, engine: str, tokens: int = 1) -> None:
+        self.model, self.tokens = model, tokens
         stored = quantization(model.config, model.source)
         self.scaling = stored and stored.scaling
-        self.blocks = [] if refusal(model) else blocks(model)
+        self.blocks = [] if refusal(model, engine, tokens) else blocks(model, engine)
         moe = any(group.kind == MOE and not group.left for group in self.blocks)
         self.limit = batch_limit(moe) if self.blocks else 0
         self.stored = stored and stored.format
@@ -43,6 +43,7 @@ class Shape:
         """What the model has that runs on kernels of its own, whose cost no other model shows."""
         model = self.model
         found = {
+            "verify step": self.tokens > 1,
             DELTA: model.delta,
             "MLA": model.latents,
             f"model with {self.stored} weights": self.stored not in (None, "fp8"),
@@ -57,7 +58,7 @@ class Shape:
     def identity(self) -> tuple[object, ...]:
         """Equal for two configs whose steps launch the same kernels on the same sizes."""
         sizes = step_bytes(self.model, 2, 2**20).values()
-        return self.model.kind, self.model.ranks, self.scaling, *self.blocks, *sizes
+        return self.model.kind, self.model.ranks, self.tokens, self.scaling, *self.blocks, *sizes
 
 
 class Work(NamedTuple):
@@ -69,14 +70,9 @@ class Work(NamedTuple):
 
 
 def work(
-    shape: Shape,
-    batch: int,
-    context: int,
-    bandwidth: float,
-    experts: float | None = None,
-    tokens: int = 1,
+    shape: Shape, batch: int, context: int, bandwidth: float, experts: float | None = None
 ) -> Work:
-    sizes = step_bytes(shape.model, batch, context, experts, tokens=tokens)
+    sizes = step_bytes(shape.model, batch, context, experts, tokens=shape.tokens)
     us = {kind: size / bandwidth for kind, size in sizes.items()}
     taken, left = Counter[str](), Counter[str]()
     total = len(shape.model.layers)
@@ -127,7 +123,7 @@ def samples(points: Iterable[ServedPoint]) -> list[Sample]:
     for point in points:
         step, bandwidth = point.step, point.served.copy_bytes_per_us
         if point.plain and bandwidth and point.served.subject.model in names:
-            shape = _carried(point.served.subject.model)
+            shape = _carried(point.served.subject.model, point.served.engine.split()[0])
             sized = work(shape, step.batch, step.context, bandwidth, step.experts)
             stock, ours = (float(np.median(step.us[arm])) for arm in ("off", "on"))
             head = step_bytes(shape.model, 1, 1)["head"] / bandwidth
@@ -136,8 +132,8 @@ def samples(points: Iterable[ServedPoint]) -> list[Sample]:
 
 
 @cache
-def _carried(name: str) -> Shape:
-    return Shape(Model(name))
+def _carried(name: str, engine: str) -> Shape:
+    return Shape(Model(name), engine)
 
 
 class Fit:

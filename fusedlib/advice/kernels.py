@@ -37,7 +37,7 @@ _WRITTEN = (
         "routing",
         "^grouping_kernel|expt_data|moe_fused_gate|expandinput|computestrides|(?<!no)permute",
     ),
-    ("norm", f"{_NO_GEMM}.*norm"),
+    ("norm", f"^weaving_kernel|{_NO_GEMM}.*norm"),
     ("activation", f"{_NO_GEMM}.*({_ACTIVATION})"),
     ("quantize", f"scale_1x128|cvt_fp16|{_NO_GEMM}.*(quant|cast_(to|from)_mxfp)"),
     ("experts", "^(?!.*router).*(moe|expert)|grouped_?(gemm|mm)|matmul_ogs|^bmm_"),

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fusedlib.advice.blocks import NAMES
 from fusedlib.advice.findings import ENGINES, ModelFindings, TraceFindings
 from fusedlib.advice.forecast import LeftOut
 from fusedlib.advice.records import Estimate, Records
 from fusedlib.advice.step import TracedStep
+from fusedlib.models.quantization import quantization
 from fusedlib.report.document import Block, Caption, Code, Heading, Mark, Paragraph, Table, words
 from fusedlib.report.wording import NONE
 
@@ -15,7 +17,7 @@ _BAR = 44
 _NAME = 40
 
 
-def model_blocks(found: ModelFindings, engine: str) -> Iterator[Block]:
+def model_blocks(found: ModelFindings) -> Iterator[Block]:
     model, records = found.model, found.records
     ranks = f", tensor parallel {model.ranks}" * (model.ranks > 1)
     yield Heading(f"{model.source} on {records.device.name}{ranks}")
@@ -36,21 +38,34 @@ def model_blocks(found: ModelFindings, engine: str) -> Iterator[Block]:
             )
     else:
         yield Paragraph(f"There is no byte floor. {found.no_floor}.")
-    rows = [
-        [f"decode_layer: {kind} block, {layers} layers", f"no: {left}" if left else "yes"]
-        for kind, layers, left in found.blocks
-    ] or [["decode_layer", f"no: {found.refusal}"]]
+    stored = quantization(model.config, model.source) if found.blocks[found.engine] else None
+    rows, mxfp4 = _block_rows(found), bool(stored and stored.method == "mxfp4")
     rows += [[name, why or "if the engine's code fits"] for name, why in found.fusions.items()]
     yield Table(["fusion", "applies in vLLM and SGLang"], rows)
     yield Caption(
         "From the config. The manual's page on vLLM and SGLang lists where each hooks a single "
         "fusion, and a server's log says what it took with your back ends."
+        + " MXFP4 experts are taken only on Hopper GPUs."
+        * mxfp4
     )
-    if proof := found.proof(engine):
+    if proof := found.proof():
         yield Paragraph("Switch it on, with fusedlib installed in the engine's environment:")
-        yield Code("\n".join(str(found.launch(name)) for name in ENGINES), "shell")
+        yield Code("\n".join(filter(None, map(found.launch, ENGINES))), "shell")
         yield Paragraph("Prove the gain on your own GPU:")
         yield Code(proof, "shell")
+
+
+def _block_rows(found: ModelFindings) -> list[list[str]]:
+    """A row names its engine only where the two differ."""
+    engines: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for engine, groups in found.blocks.items():
+        rows = [(f": {kind} block, {layers} layers", left) for kind, layers, left in groups]
+        for what, left in rows or [("", found.refusals[engine])]:
+            engines[what, f"no: {left}" if left else "yes"].append(NAMES[engine])
+    return [
+        ["decode_layer" + f" in {names[0]}" * (len(names) == 1) + what, answer]
+        for (what, answer), names in engines.items()
+    ]
 
 
 def _answer(found: ModelFindings) -> str:

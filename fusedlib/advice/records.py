@@ -70,24 +70,22 @@ class Records:
     def stale(self) -> bool:
         return any(sample.point.run.stale for sample in self.samples)
 
-    def estimate(self, shape: Shape, batch: int, context: int, tokens: int) -> Estimate:
-        if tokens == 1 and (sample := self._recorded(shape, batch, context)):
+    def estimate(self, shape: Shape, batch: int, context: int) -> Estimate:
+        if sample := self._recorded(shape, batch, context):
             step, speedup = sample.point.step, sample.point.speedup
             return Estimate(
                 batch, step.context, sample.work.floor, "recorded", sample.stock, sample.ours,
                 sample.stock / sample.ours, speedup.interval, measured=True,
             )  # fmt: skip
-        step_work = work(shape, batch, context, self.bandwidth, tokens=tokens)
+        step_work = work(shape, batch, context, self.bandwidth)
         found = Estimate(batch, context, step_work.floor, "")
-        if batch * tokens > shape.limit:
-            why = f"above {shape.limit} {'sequences' if tokens == 1 else 'tokens'}, " * bool(
-                shape.limit
-            )
+        if batch * shape.tokens > shape.limit:
+            why = f"above {shape.limit} tokens a step, " * bool(shape.limit)
             return found._replace(basis=f"{why}the engine's own kernels run", speedup=1.0)
         if (error := self.worst_error) is None:
             few = f"fewer than {FEWEST_MODELS} models are" if self.models else "no model is"
             return found._replace(basis=f"no forecast: {few} recorded on this GPU")
-        if missing := ("verify step" if tokens > 1 else self.fit.lacks(shape)):
+        if missing := self.fit.lacks(shape):
             return found._replace(basis=f"no forecast: no {missing} is recorded on this GPU")
         stock, ours = self.fit(step_work)
         # No run shows that the host can drive steps faster than the fastest one recorded.

@@ -10,6 +10,7 @@ import fusedlib as fl
 from fusedlib.cli import app
 from fusedlib.errors import InputError
 from fusedlib.models import read_config
+from fusedlib.ops.decode_attention import MOST_TOKENS_EACH
 
 DENSE = ["Qwen3-8B", "Qwen3-14B-FP8", "Qwen3-14B-FP8-dynamic", "Llama-3.1-8B-FP8", "Qwen2.5-7B"]
 ALL = [*DENSE, "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B", "Mixtral-8x7B-FP8"]
@@ -125,13 +126,62 @@ def test_a_model_that_the_plugins_refuse_gets_the_reason_and_no_launch_line(
     assert "Nothing from decode_layer" in advice.text()
 
 
+@pytest.mark.parametrize(
+    ("name", "fields", "taken", "untimed"),
+    [
+        ("Qwen3.5-35B-A3B-FP8", {}, {"Gated DeltaNet": 30, "attention": 10, "MoE": 40}, "Gated"),
+        ("gpt-oss-20b", {}, {"attention": 24, "MoE": 24}, "mxfp4 weights"),
+        (
+            "Qwen3-8B",
+            {"model_type": "gemma3", "text_config": {"num_hidden_layers": 26}},
+            {"attention": 26, "MLP": 26},
+            "window",
+        ),
+    ],
+)
+def test_the_families_that_only_vllm_serves_get_a_floor_their_blocks_and_no_forecast(
+    served, changed, name, fields, taken, untimed
+):
+    advice = fl.advise(folder := changed(name, **fields), runs=served(ALL))
+    found = advice.to_json()
+    assert {b["kind"]: b["layers"] for b in found["blocks"] if not b["left"]} == taken
+    assert all(s.floor_us and s.speedup is None and untimed in s.basis for s in advice.steps)
+    assert "vllm serve" in advice.text()
+    assert "sglang serve" not in advice.text()
+    assert "in SGLang it knows" in fl.advise(folder, engine="sglang").to_json()["refusal"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("Qwen3-8B", {"tokens": MOST_TOKENS_EACH}, None),
+        ("Qwen3-8B", {"tokens": MOST_TOKENS_EACH + 1}, "speculative tokens"),
+        ("Qwen3-8B", {"tokens": 2, "engine": "sglang"}, "speculative decoding in SGLang"),
+        ("Qwen3.5-35B-A3B-FP8", {"tensor_parallel": 2}, "under tensor parallelism"),
+    ],
+)
+def test_settings_that_stop_a_server_are_refused(name, options, cause):
+    found = fl.advise(name, **options).to_json()
+    assert cause in found["refusal"] if cause else "num_speculative_tokens 7" in found["launch"]
+
+
+def test_only_sglang_leaves_attention_with_a_window(changed):
+    folder = changed("Llama-3-8B", model_type="mistral", sliding_window=512)
+    text = fl.advise(folder).markdown()
+    assert "| decode_layer in vLLM: attention block, 32 layers | yes |" in text
+    assert "in SGLang: attention block, 32 layers | no: it has a sliding window |" in text
+    assert "| decode_layer: MLP block, 32 layers | yes |" in text
+
+
 def test_blocks_are_taken_one_by_one():
     found = fl.advise("DeepSeek-V2-Lite").to_json()["blocks"]
     taken = {group["kind"]: (group["layers"], not group["left"]) for group in found}
     assert taken == {"attention": (27, False), "MLP": (1, True), "MoE": (26, True)}
 
 
-@pytest.mark.parametrize("options", [{}, {"tensor_parallel": 2}, {"engine": "sglang"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"tensor_parallel": 2}, {"tokens": 4}, {"engine": "sglang"}]
+)
 def test_the_commands_name_the_folder_and_parse(changed, options):
     folder = changed("Qwen3-8B")
     found = fl.advise(folder / "config.json", **options).to_json()
