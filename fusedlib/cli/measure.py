@@ -90,13 +90,14 @@ def measure(
     batches: Annotated[str | None, typer.Option(help=_BATCHES)] = None,
     context: Annotated[int | None, typer.Option(help="Of those. [default: 1024]")] = None,
     skewed: Annotated[str | None, typer.Option(help="Batches with skewed routing.")] = None,
+    drafts: Annotated[int | None, typer.Option(help="Time verify steps with so many.")] = None,
     engine_args: Annotated[str | None, typer.Option(help="JSON for vLLM's LLM().")] = None,
     trace: Annotated[Path | None, typer.Option(help="A folder for each arm's profile.")] = None,
 ) -> None:
     """Take measurements and write a run file for each fusion."""
     in_engine = {
         "batches": batches, "context": context, "skewed": skewed, "engine_args": engine_args,
-        "trace": trace,
+        "drafts": drafts, "trace": trace,
     }  # fmt: skip
     if engine is not None:
         embedded = {
