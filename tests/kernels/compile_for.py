@@ -15,6 +15,9 @@ from triton.backends.compiler import GPUTarget
 from fusedlib.ops import dispatch
 from fusedlib.ops.catalog import FUSIONS
 
+OPTIONS = ("window, sinks, gate", "verify")
+"""The variants that reach the rest of decode_attention's code."""
+
 
 class Offline:
     """Stands in for Triton's driver."""
@@ -86,6 +89,7 @@ def jobs_of(fusion, name, thorough):
         jobs += [(case, 1) for case in fusion.cases if "mxfp4" in case.label]
     if thorough:
         safe = [case for case in fusion.variants if not case.params.get("constant")]
+        jobs += [(case, 1) for case in fusion.variants if case.label in OPTIONS]
         jobs += [(fusion.cases[1], 4), (fusion.cases[2], 1), (safe[0], 1)]
     return jobs
 

@@ -16,6 +16,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
+from fusedlib.kernels.capture import capturing
 from fusedlib.ops.decode_attention import MOST_TOKENS_EACH
 from fusedlib.plugins.adapter import ATTENTION, DELTA
 from fusedlib.plugins.chain import Chain, Hidden
@@ -87,7 +88,8 @@ class Decode:
     enabled = True
     starting = True
     """vLLM is still warming up, and its other graphs rely on the kernels that these steps load."""
-    _prefilling = False
+    _requests: Any = None
+    """vLLM's state of the running step's requests. None in a dummy step or a capture."""
 
     def __init__(self, runner: Any, backend: str) -> None:
         self.runner, model, config = runner, runner.get_model(), runner.model_config
@@ -107,9 +109,12 @@ class Decode:
         self.chain = Chain(decoder, config.hf_text_config, adapter, backend, taps)
         self._taken: dict[str, Any] = {b.kind: b.module for b in self.chain.blocks if b.ours}
         """A module of each kind that the chain runs."""
+        self._unattended: set[int] = set()
+        """The token counts whose CUDA graphs read nothing that an attention back end prepares."""
         self._stock, model.forward = model.forward, self.forward
         around(runner, "gather_batch_req_state", self._keep_prefills_out)
         around(runner, "execute_model", self._end_step)
+        around(runner.model_state, "prepare_attn", self._skip_unread_metadata)
 
     def _keep_prefills_out(self, gather: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
         """vLLM would run a prompt's last token as a decode step, and that must not take the chain.
@@ -118,8 +123,8 @@ class Decode:
         attention writes all new keys before it reads any, but the chain writes them last.
         """
         state, tokens_each = gather(*args)
-        self._prefilling = state is not None and state.has_prefill
-        if self._prefilling:
+        self._requests = state
+        if state and state.has_prefill:
             return state._replace(decode_graph_eligible=False), None
         return state, tokens_each
 
@@ -127,7 +132,28 @@ class Decode:
         try:
             return execute(*args, **named)
         finally:
-            self._prefilling = False  # a graph capture may come next
+            self._requests = None  # a graph capture may come next
+
+    def _skip_unread_metadata(
+        self, prepare: Callable[..., Any], batch: Any, mode: Any, *args: Any, **named: Any
+    ) -> Any:
+        """A fast step waits for the host, where FlashAttention's schedule takes a tenth of it."""
+        ours = self.enabled and batch.num_tokens_after_padding in self._unattended
+        if ours and self._requests and mode == CUDAGraphMode.FULL:
+            return {}
+        return prepare(batch, mode, *args, **named)
+
+    def _reads_only_the_runners_buffers(self) -> bool:
+        """Whether the running step needs no metadata: the runner itself fills all that it reads."""
+        runner, mixers = self.runner, self.chain.blocks[::2]
+        if runner.speculator or not all(block.kind == ATTENTION and block.ours for block in mixers):
+            return False
+        tables = {table.data_ptr() for table in runner.block_tables.input_block_tables}
+        lengths = runner.input_buffers.seq_lens.data_ptr()
+        caches = (self.chain.adapter.cache(block.module) for block in mixers)
+        return all(
+            c.block_table.data_ptr() in tables and c.lengths.data_ptr() == lengths for c in caches
+        )
 
     def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **named: Any) -> Any:
         context = get_forward_context()
@@ -136,13 +162,16 @@ class Decode:
         if self.starting and context.cudagraph_runtime_mode == CUDAGraphMode.NONE:
             spare = {k: v.clone() if isinstance(v, Tensor) else v for k, v in named.items()}
             self._stock(input_ids, positions, **spare)
+        if capturing(positions) and self._reads_only_the_runners_buffers():
+            self._unattended.add(positions.shape[-1])
         return self.chain(self.chain.embed(input_ids, named.get("inputs_embeds")), positions)
 
     def _takes(self, context: Any, tokens: int) -> bool:
         """Whether a small step holds the same few tokens for each sequence, or padding."""
         metadata = context.attn_metadata
         piecewise = context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-        if tokens > self.chain.limit or piecewise or self._prefilling or not metadata:
+        prefilling = self._requests and self._requests.has_prefill
+        if tokens > self.chain.limit or piecewise or prefilling or not metadata:
             return False
         most, taken = self.runner.decode_query_len, self._taken
         if DELTA in taken and not delta.tokens_each(taken[DELTA]):

@@ -1,4 +1,4 @@
-"""Long float32 decodes in a real vLLM engine against transformers, plain and with drafts."""
+"""Long float32 decodes in a real vLLM engine against transformers: drafts, preemption, graphs."""
 
 import json
 import random
@@ -6,9 +6,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from cpu_platform import attention
 from in_process import engine, quick_starts  # noqa: F401
 from tiny import SIZES, VOCAB, write_checkpoint, write_config
 from vllm import SamplingParams
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from fusedlib.ops import calls
 from fusedlib.plugins.layers import around
@@ -121,6 +124,40 @@ def test_a_preempted_request_resumes_with_transformers_logits(tmp_path, family):
         around(scheduler, "schedule", schedule)
         assert_transformers_logits(model, *decode(arms, "on", 20))
         assert preempted[0]
+
+
+def capture(arms, patch, tokens):
+    """Stand in for a CUDA graph of the chain, which keeps the views that it was captured with."""
+    runner, chain, views = arms.runner, arms.decode.chain, {}
+    cache, padding = chain.adapter.cache, chain.adapter.padding
+    patch.setattr(chain.adapter, "cache", lambda m: views.get(m) or views.setdefault(m, cache(m)))
+    patch.setattr(chain.adapter, "padding", lambda n: views.setdefault(n, padding(n)))
+    with patch.context() as during:
+        during.setattr("fusedlib.plugins.vllm.decode.capturing", lambda _: True)
+        runner._dummy_run(tokens, uniform_decode=True)
+    patch.setattr(chain.adapter, "padding", views.get)
+
+    graph = BatchExecutionDescriptor(CUDAGraphMode.FULL, tokens, tokens, uniform_token_count=1)
+    ids, positions = (
+        runner.input_buffers.input_ids[:tokens],
+        runner.input_buffers.positions[:tokens],
+    )
+    around(arms.manager, "dispatch", lambda f, *a, **k: graph if a[2] == 1 else f(*a, **k))
+    arms.manager.run_fullgraph = lambda _: chain(chain.embed(ids), positions)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_padded_graph_replays_with_no_attention_metadata_built(tmp_path, monkeypatch, family):
+    model, built = write_checkpoint(tmp_path, family, max_position_embeddings=90), []
+    with engine(tmp_path, **CHECKPOINT) as arms:
+        arms.use("on")
+        capture(arms, monkeypatch, 4)
+        build = attention.Builder.build
+        monkeypatch.setattr(
+            attention.Builder, "build", lambda *a, **k: built.append(1) or build(*a, **k)
+        )
+        assert_transformers_logits(model, *decode(arms, "on", 40))
+        assert 0 < len(built) <= 4  # for the prompts alone
 
 
 def eagle3(folder):
