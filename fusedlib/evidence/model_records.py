@@ -9,6 +9,8 @@ from fusedlib.evidence.kernel_records import LaunchCount, check_samples
 STANDALONE = ("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant")
 """The fusions that each replace one site of a server's own layers. "all" switches them on."""
 DECODE_LAYER = "decode_layer"
+CHAIN_OPS = ("linear", "decode_attention", "experts", "gated_delta")
+"""The ops that a model runs only inside DECODE_LAYER."""
 FLASH_ARMS = ("off, flash", "on, flash")
 """Further arms of DECODE_LAYER's steps, with FlashAttention in place of fusedlib's attention."""
 LAUNCH_PROBE, PROBE_KERNELS = "launch probe", 200

@@ -9,7 +9,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence import timings
 from fusedlib.evidence.accuracy import accuracy_verdict
 from fusedlib.evidence.kernel_records import OURS, Bench, HostCost
-from fusedlib.evidence.model_records import DECODE_LAYER
+from fusedlib.evidence.model_records import CHAIN_OPS, DECODE_LAYER
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served import newest as newest_served
@@ -21,7 +21,6 @@ from fusedlib.evidence.verdict import Verdict, Word, gravest, recommendation
 TIMED_PARTS = ("steps", "serving", "overhead")
 ACCURACY_PARTS = ("logits", "scores")
 
-_ONLY_IN_THE_LAYER = ("linear", "decode_attention", "experts", "gated_delta")
 _HARMS: list[Word] = ["regression", "trade-off", "not comparable"]
 _SPEED: list[Word] = [*_HARMS, "gain", "inconclusive", "equivalent"]
 _ACCURACY: list[Word] = [*_HARMS, "gain", "equivalent", "inconclusive"]
@@ -219,7 +218,7 @@ class Summary:
             return f"Leave it off with {', '.join(failing)}: it fails its checks."
         if any(verdicts := self.verdicts(fusion)):
             return recommendation(*verdicts)
-        if fusion in _ONLY_IN_THE_LAYER:
+        if fusion in CHAIN_OPS:
             layer = self.leading_models(DECODE_LAYER).advice(DECODE_LAYER)
             return f"It runs as part of {DECODE_LAYER}, whose recommendation is this. {layer}"
         return "No model was run with this alone switched on, so there is no recommendation."

@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import write_text
-from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE
+from fusedlib.evidence.model_records import CHAIN_OPS, DECODE_LAYER, STANDALONE
 from fusedlib.plugins.sites import Report, chosen
 
-CHAIN_OPS = ("linear", "decode_attention", "experts", "gated_delta")
 """The ops that only `decode_layer` calls."""
 
 _PUBLISH_SECONDS = 0.25

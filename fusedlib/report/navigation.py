@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from fusedlib.evidence.model_records import CHAIN_OPS
+
 OVERVIEW = "overview"
 
 _GROUPS = {
     "Whole models": ("decode_layer", "serving", "advise"),
-    "Decode layer's ops": ("linear", "decode_attention", "experts", "gated_delta"),
+    "Decode layer's ops": CHAIN_OPS,
     "Your work": ("your_kernel", "your_ops", "audit"),
 }
 _OTHERS = "Other ops"

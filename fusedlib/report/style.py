@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedlib.evidence.kernel_records import OURS
+from fusedlib.evidence.model_records import CHAIN_OPS
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ _READING_ORDER = (
     *("overview", "decode_layer"),
     *("rms_norm_quant", "rope", "grouped_topk", "qk_norm_rope", "mla_norm_quant"),
     *("all", "serving", "rope_cache", "silu_mul_quant", "fp8_linear"),
-    *("linear", "decode_attention", "experts", "gated_delta", *_LOOKS),
+    *(*CHAIN_OPS, *_LOOKS),
 )
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusedlib as fl
+from fusedlib.models import Model
 from fusedlib.study.checks.awkward import PLAIN
 from fusedlib.study.checks.check import check_one
 
@@ -68,3 +69,11 @@ def test_the_judge_catches_a_slightly_wrong_option(case, fault):
 def test_a_wrong_option_is_named(change, message):
     with pytest.raises(fl.InputError, match=message):
         fl.decode_attention(**FUSION.inputs(VERIFY, 2) | change)
+
+
+def test_a_models_cases_have_its_window_and_its_sinks():
+    cases = FUSION.cases_for(Model("gpt-oss-20b"))
+    assert [(c.get("window"), c["sinks"]) for c in cases.values()][:2] == [
+        (None, True),
+        (128, True),
+    ]

@@ -211,7 +211,15 @@ def cases_for(model: Model) -> dict[str, dict[str, Any]]:
         raise model.lacks("grouped-query attention", "its attention is MLA")
     heads = model.heads
     params = dict(_case("", heads.query, heads.key, norm=model.qk_norm, **model.rotary).params)
-    return {"": params, "FP8 cache": params | {"fp8": torch.float8_e4m3fn}}
+    params |= {"sinks": True} if model.sinks else {}
+    params |= {"gated": True} if model.trait("projections").get("gated") else {}
+    kinds = {layer.attention for layer in model.layers}
+    cases = {"": params} if "full_attention" in kinds else {}
+    if "sliding_attention" in kinds:
+        cases["window"] = params | {"window": model.size("sliding_window")}
+    if not cases:
+        raise model.lacks("grouped-query attention", "all its layers are recurrent")
+    return cases | {"FP8 cache": next(iter(cases.values())) | {"fp8": torch.float8_e4m3fn}}
 
 
 FUSION = Fusion(
