@@ -18,7 +18,7 @@ _ATTENTION_GAIN = 0.25
 _LARGEST_INPUT = 32
 _RANGES = {"A_log": (0, 2.8), "dt_bias": (-6.9, -2.3), "sinks": (-1, 3)}
 """Gated DeltaNet forgets at 1 to 16 times a step of 0.001 to 0.1, as Mamba starts out."""
-_ADD_ONE = ("GemmaRMSNorm", "Gemma3RMSNorm")
+_ADD_ONE = ("GemmaRMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm")
 
 
 @torch.no_grad()

@@ -54,18 +54,21 @@ class StartupCheck:
 
     def prime(self, batch: int, device: torch.device) -> Hidden:
         """Fill the past with the model's own keys and values, which suit its FP8 scales."""
-        for block in self.chain.blocks:
+        chain, past = self.chain, []
+        for block in chain.blocks:
             for _, part, slots in self._states(block):
                 part[slots] = 0
-        out = self.stock(*self._inputs(batch, device))
-        for block in self.chain.blocks:
             if isinstance(block.ours, layers.Attention):
-                cache = self.chain.adapter.cache(block.module)
-                size = cache.keys.shape[1]
-                pages = cache.block_table[:, : -(-int(cache.lengths.max()) // size)].long()
-                picks = torch.randint(batch, (*pages.shape, size), generator=self.random)
+                cache = chain.adapter.cache(block.module)
+                used = -(-int(cache.lengths.max()) // cache.keys.shape[1])
+                past.append((cache, pages := cache.block_table[:, :used].long()))
                 for part in map(_raw, (cache.keys, cache.values)):
-                    part[pages] = part[_newest(cache, batch)][picks.to(device)]
+                    part[pages] = 0  # a block that held a float32 state can read as NaN
+        out = self.stock(*self._inputs(batch, device))
+        for cache, pages in past:
+            picks = torch.randint(batch, (*pages.shape, cache.keys.shape[1]), generator=self.random)
+            for part in map(_raw, (cache.keys, cache.values)):
+                part[pages] = part[_newest(cache, batch)][picks.to(device)]
         return out
 
     def compare(self, batch: int, device: torch.device) -> Hidden:

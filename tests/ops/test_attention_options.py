@@ -71,6 +71,24 @@ def test_a_wrong_option_is_named(change, message):
         fl.decode_attention(**FUSION.inputs(VERIFY, 2) | change)
 
 
+def test_a_verify_step_shorter_than_its_tokens_writes_nothing(device, monkeypatch):
+    """Only on a CPU is it an error, and vLLM captures such steps on a GPU."""
+    monkeypatch.setattr("fusedlib.ops.decode_attention._check_ranges", lambda *_: None)
+    inputs = FUSION.inputs(replace(VERIFY, params=VERIFY.params | {"fp8": None}), 2, device=device)
+    inputs["lengths"].fill_(1)
+    before = inputs["value_cache"].clone()
+    assert not fl.decode_attention(**inputs, backend="triton").any()
+    torch.testing.assert_close(inputs["value_cache"], before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_later_token_shows_an_earlier_ones_nan_through_an_fp8_cache(device):
+    inputs = FUSION.inputs(VERIFY, 1, device=device)
+    inputs["v"][1] = torch.nan
+    out = fl.decode_attention(**inputs, backend="triton")
+    assert out.isnan().flatten(1).all(1).tolist() == [False, True, True]
+    assert out[0].isfinite().all()
+
+
 def test_a_models_cases_have_its_window_and_its_sinks():
     cases = FUSION.cases_for(Model("gpt-oss-20b"))
     assert [(c.get("window"), c["sinks"]) for c in cases.values()][:2] == [

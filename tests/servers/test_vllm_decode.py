@@ -144,6 +144,9 @@ def test_the_check_names_a_wrong_option_in_a_verify_step(tmp_path, family):
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     with engine(write_config(tmp_path, family), speculative_config=ngram) as arms:
         assert not arms.failure
+        for cache in arms.runner.kv_caches:
+            cache.view(torch.uint8).fill_(255)  # NaN, as a warm-up may leave it
+        assert arms.decode.check()[1].endswith("of what rounding allows")
         assert_named(arms, OPTION_FAULTS[family])
 
 
@@ -151,7 +154,14 @@ def test_the_check_names_a_wrong_option_in_a_verify_step(tmp_path, family):
 def test_the_decoder_inside_a_multimodal_model_is_served(tmp_path, family):
     with engine(write_wrapped(tmp_path, family), language_model_only=True) as arms:
         assert (arms.failure, arms.decode.chain.report.left) == ("", [])
+        assert arms.decode.chain.norm.weight.abs().max() < 0.26  # it multiplies by 1 + that
         assert 0 < typical_distance(arms) < 0.03
+
+
+def test_gemma_3_with_images_is_refused_with_the_flags_that_serve_it(tmp_path):
+    model = ModelConfig(str(write_wrapped(tmp_path, "gemma3")), skip_tokenizer_init=True)
+    with pytest.raises(Unavailable, match="pass --language-model-only or --attention-backend"):
+        check_config(VllmConfig(model))
 
 
 def test_the_check_names_each_planted_fault_and_an_update_in_place_is_seen(tmp_path):

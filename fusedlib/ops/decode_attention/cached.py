@@ -116,7 +116,7 @@ def cached_kernel(
     position = 0
     if positions_ptr is not None:
         position = tl.load(positions_ptr + sequence * P.tokens + token, sequence < sequences, 0)
-        position = tl.where(length > 0, position.to(tl.int64), 0)
+        position = tl.where(length >= P.tokens, position.to(tl.int64), 0)
     if not P.balanced:
         parts = worthwhile(P.parts, length, P)
     if part >= parts:

@@ -31,8 +31,9 @@ class FinishPlan(HeadsPlan):
 def as_cached(x: tl.tensor, scale: tl.tensor, dtype: tl.constexpr, P: tl.constexpr) -> tl.tuple:
     """What a cache of `dtype` stores for x, and the same in float32, still to be scaled."""
     if dtype == tl.uint8:
-        stored = e4m3_bits(x.to(tl.float32) / scale, P)
-        wide = widen_fp8(stored, tl.float32, P)
+        scaled = x.to(tl.float32) / scale
+        stored = e4m3_bits(scaled, P)
+        wide = tl.where(scaled == scaled, widen_fp8(stored, tl.float32, P), float("nan"))
     else:
         stored, wide = x, x.to(tl.float32)
     return stored, wide
@@ -105,7 +106,7 @@ def finish_kernel(
     top, weight = tl.full((1,), LOWEST, tl.float32), tl.full((1,), 0.0, tl.float32)
     total = tl.full((1, P.tile_width), 0.0, tl.float32)
 
-    real = length > 0
+    real = length >= P.tokens  # vLLM may capture a verify step with lengths of 1
     if k_ptr is not None:
         slot = length - P.tokens + token
         page, row = cache_row(pages_ptr + sequence * pages_stride, slot, real, P)

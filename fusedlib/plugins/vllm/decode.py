@@ -35,6 +35,7 @@ def check_config(config: Any) -> None:
     batch_limit(moe=False)
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     drafts = config.speculative_config
+    on_triton = getattr(config.attention_config.backend, "name", None) == "TRITON_ATTN"
     unserved = {
         "a model that does not generate text": model.runner_type != "generate",
         "LoRA": config.lora_config,
@@ -45,6 +46,8 @@ def check_config(config: Any) -> None:
         "adaptive verification, whose requests have unequal numbers of tokens": (
             drafts and drafts.enable_adaptive_verification
         ),
+        "this model's image prompts on vLLM's default attention; pass --language-model-only or "
+        "--attention-backend TRITON_ATTN": model.is_mm_prefix_lm and not on_triton,
         "a KV connector, whose transfers wait on vLLM's attention": config.kv_transfer_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": context_ranks > 1,

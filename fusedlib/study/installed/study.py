@@ -71,6 +71,12 @@ class VllmStudy:
             raise InputError(f"gsm8k needs pretrained weights, and {options.model} has none")
         if options.drafts and parts != ["step"]:
             raise InputError("drafts: only the part step can be measured with random drafts")
+        longest = max(load.longest for load in options.loads) + options.steps // 2
+        if "step" in parts and longest > self.text.max_position_embeddings:
+            raise InputError(
+                f"batches: the timed steps reach position {longest:,}, and {options.model} ends at "
+                f"{self.text.max_position_embeddings:,}"
+            )
         if run.fusion == DECODE_LAYER:
             check_model(self.config, float16=False)
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
@@ -108,9 +114,9 @@ class VllmStudy:
         loads = self._loads()
         tokens = max(sum(load.contexts) + _BLOCK * load.batch for load in loads)
         drafts, most = self.options.drafts, max(load.batch for load in loads)
-        # A window frees nothing during a prefill, and a state is kept twice and padded to a block.
+        # A window frees nothing during a prefill, and the prefix cache keeps a further state.
         per_token = speed.cache_bytes(self.model, 1, 1) - speed.cache_bytes(self.model, 0, 1)
-        states = speed.cache_bytes(self.model, 0, 4 + drafts) if self.model.delta else 0
+        states = speed.cache_bytes(self.model, 0, 2 + drafts) if self.model.delta else 0
         settings: dict[str, Any] = {
             "max_model_len": min(tokens, self.text.max_position_embeddings),
             "max_num_seqs": -(-most // 16) * 16,  # a graph's size
