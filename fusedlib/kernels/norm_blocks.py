@@ -7,6 +7,12 @@ from fusedlib.kernels.target import add, block, sum_and_peak
 
 
 @block
+def norm_factors(pointers: tl.tensor, mask: tl.tensor, GEMMA: tl.constexpr) -> tl.tensor:
+    weight = tl.load(pointers, mask, 0.0).to(tl.float32)
+    return 1.0 + weight if GEMMA else weight
+
+
+@block
 def norm_row(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,

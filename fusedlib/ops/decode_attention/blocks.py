@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from fusedlib.kernels.launch import Plan
+from fusedlib.kernels.norm_blocks import norm_factors
 from fusedlib.kernels.target import block
 
 LOWEST = tl.constexpr(-1e30)
@@ -97,12 +98,6 @@ def partner_of(channel: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @block
-def norm_factor(pointer: tl.tensor, mask: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    weight = tl.load(pointer, mask, 0.0).to(tl.float32)
-    return weight + 1.0 if P.gemma else weight
-
-
-@block
 def head_factors(
     weight_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -118,13 +113,13 @@ def head_factors(
     own = tl.full(channel.shape, 1.0, tl.float32)
     other = own
     if weight_ptr is not None:
-        own = norm_factor(weight_ptr + channel, inside, P)
+        own = norm_factors(weight_ptr + channel, inside, P.gemma)
     if table_ptr is not None:
         HALF: tl.constexpr = P.rotary // 2
         turned = channel < P.rotary
         angle_ptr = table_ptr + table_row + (channel % HALF if P.neox else channel // 2)
         if weight_ptr is not None:
-            other = norm_factor(weight_ptr + partner_of(channel, P), turned, P)
+            other = norm_factors(weight_ptr + partner_of(channel, P), turned, P.gemma)
         sine = tl.load(angle_ptr + HALF, turned, 0.0).to(tl.float32)
         own *= tl.load(angle_ptr, turned, 1.0).to(tl.float32)
         other *= tl.where(channel < HALF if P.neox else channel % 2 == 0, -sine, sine)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fusedlib.kernels.matrix_blocks import add_pairs, keep_order
+from fusedlib.kernels.norm_blocks import norm_factors
 from fusedlib.kernels.target import block
 from fusedlib.ops.gated_delta.blocks import DeltaPlan, last_accepted, wait_if
 
@@ -22,17 +23,6 @@ class PreparePlan(DeltaPlan):
     tile_tokens: int
     tile_channels: int
     tile_z: int
-
-
-@block
-def norm_factors(pointers: tl.tensor, mask: tl.tensor, GEMMA: tl.constexpr) -> tl.tensor:
-    weight = tl.load(pointers, mask, 0.0).to(tl.float32)
-    return 1.0 + weight if GEMMA else weight
-
-
-@block
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
 
 
 @block
@@ -129,9 +119,9 @@ def delta_prepare_kernel(
         elif i > 0:
             tl.store(kept_ptr, cached[i], live & (step == 0))
     mixed_ptr += (request * P.each + step) * P.channels + channel
-    tl.store(mixed_ptr, mixed * sigmoid(mixed), inside)
-    tl.store(factors_ptr + token * VALUES + value, z * sigmoid(z) * head_norm, in_z)
+    tl.store(mixed_ptr, mixed * tl.sigmoid(mixed), inside)
+    tl.store(factors_ptr + token * VALUES + value, z * tl.sigmoid(z) * head_norm, in_z)
     b, a = add_pairs(x * b_row, x * a_row, 0)
     scale = 1.0 if norm_ptr is None else tl.rsqrt(tl.sum(x * x, 0) * (1.0 / P.hidden) + eps)
     tl.store(gates_ptr + 2 * program, tl.exp(-tl.exp(a_log) * softplus(a * scale + bias)))
-    tl.store(gates_ptr + 2 * program + 1, sigmoid(b * scale))
+    tl.store(gates_ptr + 2 * program + 1, tl.sigmoid(b * scale))
