@@ -218,7 +218,10 @@ class Summary:
             return f"Leave it off with {', '.join(failing)}: it fails its checks."
         if any(verdicts := self.verdicts(fusion)):
             return recommendation(*verdicts)
+        layers = (run for run in self.runs if run.fusion == DECODE_LAYER and run.timed)
         if fusion in CHAIN_OPS:
+            if not any(fusion in run.kernel_hashes for run in layers):
+                return f"It runs as part of {DECODE_LAYER}, but no model that uses it was timed."
             layer = self.leading_models(DECODE_LAYER).advice(DECODE_LAYER)
             return f"It runs as part of {DECODE_LAYER}, whose recommendation is this. {layer}"
         return "No model was run with this alone switched on, so there is no recommendation."

@@ -53,6 +53,12 @@ def test_a_layer_is_found_in_a_profile_by_the_name_of_our_attention_kernel(first
     assert one_layer(kernels[::-1], layers=2) == expected
 
 
+def test_an_op_shares_the_layers_recommendation_only_if_a_timed_model_ran_it():
+    (run := served_run()).kernel_hashes["experts"] = "0" * 16
+    assert "whose recommendation is" in Summary([run]).advice("experts")
+    assert "no model that uses it was timed" in Summary([run]).advice("gated_delta")
+
+
 def test_a_batch_may_name_its_context_or_a_range():
     loads = EngineOptions("m", ["2", " 1x4096", "3x200-400"], skewed=[8]).loads
     assert [load.contexts for load in loads[:3]] == [[1024, 1024], [4096], [400, 300, 200]]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from fusedlib.evidence.fingerprint import built_in_hashes
 from fusedlib.evidence.model_records import LAUNCH_PROBE, PROBE_KERNELS
 from fusedlib.evidence.summary import Summary
 from fusedlib.report import figures, models
@@ -20,11 +21,13 @@ from tests.synthetic_runs import logits, run, samples, served_run, step, subject
 def test_the_served_timings_give_one_recommendation_on_every_page():
     layer = {"fusion": "decode_layer"}
     real, seeded = subject("decode_layer", "Real", True), subject("decode_layer", "Tiny")
+    served = served_run(device="Other GPU", logits=[logits(1, real), logits(1, seeded)])
+    served.kernel_hashes.update(built_in_hashes(["linear"]))  # as a real run lists what it executed
     summary = Summary(
         [
             run(steps=[step(1100, subject("decode_layer"))], **layer),
             run(timing({"fusedlib": 1, "vllm": 2}), fusion="linear"),
-            served_run(device="Other GPU", logits=[logits(1, real), logits(1, seeded)]),
+            served,
         ]
     )
     advice = "Switch it on: it is faster, and accuracy holds."
