@@ -1,5 +1,8 @@
 """The pass on traced graphs, which Inductor's decompositions shape as it would see them."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -441,6 +444,14 @@ def test_a_cached_graph_is_reused_only_on_request_and_for_the_same_code(tmp_path
     assert FusionPass(cache=True).uuid() == keys[0]
     (tmp_path / "ops" / "norm.py").write_text("changed")
     assert len({*keys, FusionPass(cache=True).uuid(), None}) == 5
+
+
+def test_a_new_process_knows_the_ops_that_a_cached_graph_calls():
+    ops = [f"{name}{form}" for name in FusionPass.rules for form in ("", "_tensor_eps")]
+    code = "import torch; from fusedlib.plugins.compile import FusionPass; FusionPass(cache=True)"
+    code += "".join(f"; torch.ops.fusedlib.{op}" for op in ops)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("options", [{"fusions": ["rope"]}, {"fusions": []}, {"backend": "cuda"}])

@@ -14,6 +14,7 @@ from vllm.compilation.decorators import support_torch_compile
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.ir import enable_torch_wrap
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers import mla
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
@@ -63,6 +64,7 @@ def config(model, monkeypatch, tmp_path):
     with (
         set_current_vllm_config(made),
         made.kernel_config.ir_op_priority.set_priority(),
+        enable_torch_wrap(),  # an eager engine in another test turns it off for the process
         set_forward_context(None, made),
         torch.no_grad(),
     ):

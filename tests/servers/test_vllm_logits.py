@@ -77,7 +77,7 @@ def test_300_decode_steps_give_transformers_logits(tmp_path, family):
         assert (arms.failure, arms.decode.chain.report.left) == ("", [])
         before = calls["linear", "reference"]
         assert_transformers_logits(model, *decode(arms, "on", 301))
-        assert calls["linear", "reference"] - before >= 300 * 7
+        assert calls["linear", "reference"] - before >= 300 * 6  # at least three a layer
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusedlib.ops.dispatch import check_backend
 from fusedlib.paths import PACKAGE
-from fusedlib.plugins.compile.editor import Editor
+from fusedlib.plugins.compile.editor import Editor, register
 from fusedlib.plugins.compile.norm import statistic
 from fusedlib.plugins.compile.quant import drop_unread_norms, norm_quant
 from fusedlib.plugins.compile.rope import norm_rope
@@ -39,6 +39,8 @@ class FusionPass(CustomGraphPass):
         self.fusions, self.backend, self.cache = chosen(fusions, list(self.rules)), backend, cache
         self.report = Report()
         """The sites of every graph compiled so far."""
+        for name in self.fusions:
+            register(name)  # a graph from a cache calls the op, and never meets this pass
 
     @property
     def options(self) -> dict[str, Any]:

@@ -46,10 +46,8 @@ class Editor:
 
     def fused(self, name: str, *args: Any, eps: float | Node) -> Node:
         """Call one of fusedlib's ops. `args` are its arguments less eps and the back end."""
-        find(name)  # importing an op registers it
-        op = getattr(torch.ops.fusedlib, name).default
-        at = [argument.name for argument in op._schema.arguments].index("eps")
-        op = _with_tensor_eps(op, at) if isinstance(eps, Node) else op
+        op, with_tensor_eps, at = register(name)
+        op = with_tensor_eps if isinstance(eps, Node) else op
         return self.call(op, *args[:at], eps, *args[at:], self.backend)
 
     def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
@@ -108,6 +106,14 @@ class Editor:
 
 
 @cache
+def register(name: str) -> tuple[Any, Any, int]:
+    """One of fusedlib's torch ops, its form for an eps that is a tensor, and the place of eps."""
+    find(name)  # importing an op registers it
+    op = getattr(torch.ops.fusedlib, name).default
+    at = [argument.name for argument in op._schema.arguments].index("eps")
+    return op, _with_tensor_eps(op, at), at
+
+
 def _with_tensor_eps(op: Any, at: int) -> Any:
     """The op for dynamic=True, under which a module's eps enters the graph as a CPU tensor."""
     name = f"{op._opname}_tensor_eps"
