@@ -82,6 +82,18 @@ def test_fp8_weights_are_shared_and_w8a8_raises_no_alarm(tmp_path, scaling, reci
         assert typical_distance(arms) < 0.15
 
 
+def test_an_fp8_cache_is_shared_with_its_two_scales(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.v1.attention.backends.cpu_attn._get_attn_isa", lambda *_, **__: "vec")
+    folder = write_config(tmp_path, "qwen3", max_position_embeddings=80)
+    with engine(folder, kv_cache_dtype="fp8") as arms:
+        for block in arms.decode.chain.blocks[::2]:
+            assert (bool(block.ours), block.module.attn.kv_cache.itemsize) == (True, 1)
+            block.module.attn._k_scale.fill_(0.02)
+            block.module.attn._v_scale.fill_(0.05)
+        assert arms.decode.check()[0] < 1
+        assert 0 < typical_distance(arms) < 0.03
+
+
 def test_mxfp4_experts_are_read_in_vllms_hopper_layout(tmp_path):
     with started(tmp_path, "gpt_oss", quantization_config={"quant_method": "mxfp4"}) as arms:
         assert not arms.failure

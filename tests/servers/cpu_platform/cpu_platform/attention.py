@@ -16,11 +16,21 @@ class Builder(cpu_attn.CPUAttentionMetadataBuilder):
         )  # fmt: skip
 
 
+def scales(layer):
+    """Of an FP8 cache's row."""
+    return torch.stack([layer._k_scale, layer._v_scale]).repeat_interleave(layer.head_size)
+
+
 class Impl(cpu_attn.CPUAttentionBackendImpl):
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
         (rows,) = (slot_mapping >= 0).nonzero(as_tuple=True)
         slots, size = slot_mapping[rows], kv_cache.shape[2]
-        kv_cache[slots // size, :, slots % size] = torch.cat([key[rows], value[rows]], -1)
+        new = torch.cat([key[rows], value[rows]], -1)
+        if kv_cache.itemsize == 1:
+            new = (
+                (new / scales(layer)).clamp(-448, 448).to(torch.float8_e4m3fn).view(kv_cache.dtype)
+            )
+        kv_cache[slots // size, :, slots % size] = new
 
     def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, **_):
         if attn_metadata is None:  # a warm-up run
@@ -31,7 +41,10 @@ class Impl(cpu_attn.CPUAttentionBackendImpl):
                 continue
             rows = slice(starts[request], starts[request + 1])
             blocks = attn_metadata.block_table[request, : -(-length // kv_cache.shape[2])]
-            k, v = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
+            both = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length]
+            if both.itemsize == 1:
+                both = both.view(torch.float8_e4m3fn).float() * scales(layer)
+            k, v = both.chunk(2, -1)
             q = query[rows].transpose(0, 1)
             visible = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
             if layer.sliding_window:
