@@ -36,6 +36,10 @@ class Fields:
         aliases = self.known.get("aliases", {})
         self.written = {aliases.get(name, name): value for name, value in written.items()}
 
+    def has(self, name: str) -> bool:
+        """Whether the model type has this field, set or not."""
+        return self.known.get("aliases", {}).get(name, name) in self.known["defaults"]
+
     def get(self, *names: str) -> Any:
         """The first of these that the model type has, and that is set."""
         defaults, aliases = self.known["defaults"], self.known.get("aliases", {})

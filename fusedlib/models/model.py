@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from fusedlib.errors import InputError
 from fusedlib.models.configs import read_config
-from fusedlib.models.fields import Fields
+from fusedlib.models.fields import Fields, model_types
 
 MAX_LAYERS = 1024
 EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+SHARED = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 EPS = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
 SHARE = ("partial_rotary_factor", "rotary_pct")
 _BETWEEN_FULL_LAYERS = {
@@ -81,13 +82,16 @@ class Model(Fields):
     def heads(self) -> Heads:
         query = self.size("num_attention_heads")
         key = self.size("num_key_value_heads", default=query)
-        width = self.size("head_dim") if self.get("head_dim") else self.hidden // query
+        width = self.hidden // query if self.get("head_dim") is None else self.size("head_dim")
         return Heads(*heads_per_rank(query, key, self.ranks), width)
 
     @cached_property
     def latents(self) -> Latents | None:
         names = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
-        return Latents(*map(self.size, names)) if self.get(names[0]) else None
+        if self.get(names[0]) is None:
+            return None
+        self.size("q_lora_rank", default=1)  # transformers takes 0 for a width, not for unset
+        return Latents(*map(self.size, names))
 
     @cached_property
     def delta(self) -> Delta | None:
@@ -167,16 +171,24 @@ class Model(Fields):
 
     @cached_property
     def experts(self) -> int:
-        """The number of routed experts; 0 for a dense model."""
-        return count if (count := self.count(*EXPERTS)) > 1 else 0
+        """The number of routed experts; 0 for a dense model.
+
+        Most mixtures keep their router and shared experts when given none, so 0 is refused there.
+        """
+        mixture = self.kind in model_types() and any(map(self.has, EXPERTS))
+        return self.size(*EXPERTS) if mixture else self.count(*EXPERTS)
 
     @property
     def routing(self) -> dict[str, Any]:
         """`experts`, `biased`, and the keywords of grouped_topk."""
         found = dict(self.trait("routing"))
+        if self.kind in model_types() and not any(self._routed()):
+            raise self.lacks("mixture of experts", "each of its layers is dense")
         scale = self.number("routed_scaling_factor", "route_scale", default=1)
         experts = self.size(*EXPERTS) + self.count("zero_expert_num")  # LongCat's idle experts
-        found |= {"experts": experts, "top_k": self.size(*TOP_K), "scale": scale}
+        if (top_k := self.size(*TOP_K)) > experts:
+            raise self._wrong(TOP_K, f"at most its number of experts, {experts}")
+        found |= {"experts": experts, "top_k": top_k, "scale": scale}
         if found.pop("grouped") and (groups := self.count("n_group")) > 1:
             found |= {"num_groups": groups, "topk_groups": self.size("topk_group")}
         return found
@@ -224,6 +236,8 @@ class Model(Fields):
                 return self.rope.get(SHARE[0], 1) != 1
             case "wide heads":
                 return self.heads.width * self.size("num_attention_heads") != self.hidden
+            case "shared experts":
+                return bool(self.get(*SHARED))
             case "sliding layers":
                 return "sliding_attention" in self._layer_types()
             case "q_lora_rank" | "sliding_window":

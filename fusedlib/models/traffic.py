@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from fusedlib.errors import InputError
-from fusedlib.models.model import EXPERTS, TOP_K, Layer, Model
+from fusedlib.models.model import SHARED, TOP_K, Layer, Model
 from fusedlib.models.quantization import quantization
 
 ITEMSIZE = 2
@@ -53,8 +52,6 @@ def distinct_experts(model: Model, tokens: int) -> float:
 def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:
     """A layer's matrices in groups: a module's name, as a quantisation recipe has it, and size."""
     hidden = model.hidden
-    if model.count(*EXPERTS) == 1:
-        raise InputError(f"{model.source}: fusedlib cannot count a mixture of one expert")
     if layer.attention == "linear_attention":
         if not (delta := model.delta):
             raise model.lacks("Gated DeltaNet", "its linear attention is of another kind")
@@ -77,8 +74,7 @@ def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:
     shared = model.count(
         "shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim"
     )
-    copies = model.count("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-    copies = model.trait("layers").get("shared", copies)
+    copies = model.trait("layers").get("shared", model.count(*SHARED))
     name = "shared_expert" if model.get("shared_expert_intermediate_size") else "shared_experts"
     yield f"mlp.{name}.down_proj", 3 * hidden * (shared // model.ranks or copies * width)
 

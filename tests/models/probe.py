@@ -330,7 +330,7 @@ def sizes(model):
     """The weights in each layer's routed experts, and in its other matrices."""
     found = Counter()
     for name, weight in model.named_parameters():
-        if weight.dim() > 1 and min(weight.shape) > 1 and not name.endswith("bias"):
+        if weight.dim() > 1 and min(weight.shape[-2:]) > 1 and not name.endswith("bias"):
             if name.startswith("layers."):
                 found[int(name.split(".")[1]), ".experts." in name] += weight.numel()
             elif "embed_tokens." not in name:
@@ -342,7 +342,8 @@ def our_sizes(ours):
     found = Counter()
     for index, layer in enumerate(ours.layers):
         for module, count in weights(ours, layer):
-            found[index, module == "mlp.experts"] += count
+            if count > ours.hidden:  # like `sizes`, without the router of a single expert
+                found[index, module == "mlp.experts"] += count
     return found
 
 

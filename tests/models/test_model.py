@@ -201,9 +201,28 @@ def test_the_floors_of_the_hybrid_and_the_mxfp4_model_on_an_h200(name, us):
     assert Model(name).sinks == (name == "gpt-oss-20b")
 
 
-def test_a_mixture_of_one_expert_is_not_counted_as_a_dense_model():
-    with pytest.raises(InputError, match="a mixture of one expert"):
-        step_bytes(Model({"model_type": "hunyuan_v1_moe", "num_experts": 1}), 1, 1)
+def test_a_mixture_of_one_expert_is_not_a_dense_model():
+    model = Model({"model_type": "qwen3_moe", "num_experts": 1, "num_experts_per_tok": 1})
+    assert model.mlp_widths == {"expert": 768}
+    assert step_bytes(model, 4, 1)["experts"] == 24 * 3 * 2048 * 768 * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "part", "cause"),
+    [
+        ("granitemoehybrid", {"num_local_experts": 0}, "mlp_widths", "num_local_experts must be"),
+        ("dots1", {}, "mlp_widths", "has no n_routed_experts"),
+        ("mixtral", {"num_local_experts": 1}, "routing", "at most its number of experts, 1"),
+        ("deepseek_v3", {"first_k_dense_replace": 61}, "routing", "each of its layers is dense"),
+        ("hy_v3", {"num_shared_experts": 0}, "layers", "with shared experts = False"),
+        ("deepseek_v3", {"q_lora_rank": 0}, "projections", "q_lora_rank must be"),
+        ("deepseek_v3", {"kv_lora_rank": 0}, "projections", "kv_lora_rank must be"),
+        ("granite", {"head_dim": 0}, "projections", "head_dim must be"),
+    ],
+)
+def test_a_count_that_leaves_a_part_empty_is_refused(kind, fields, part, cause):
+    with pytest.raises(InputError, match=cause):
+        getattr(Model({"model_type": kind, **fields}), part)
 
 
 @pytest.mark.parametrize("skipped", ["model.layers.*.self_attn", "re:.*self_attn", "self_attn"])

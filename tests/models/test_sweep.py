@@ -12,6 +12,7 @@ import transformers
 from fusedlib.errors import InputError
 from fusedlib.models import Model
 from fusedlib.models.fields import model_types
+from fusedlib.models.model import EXPERTS, TOP_K
 from fusedlib.reference.rope_table import rope_table_for
 
 KINDS = sorted(kind for kind, entry in model_types().items() if "traits" in entry)
@@ -40,14 +41,29 @@ def accepted(fields):
     return found
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_what_is_accepted_has_the_sizes_that_transformers_builds(tools, kind):
+def few_experts():
+    """Each mixture with no expert and with one, where transformers' own types disagree."""
+    for kind in KINDS:
+        fields = model_types()[kind]["defaults"]
+        for name in (name for name in EXPERTS if fields.get(name)):
+            for count in (0, 1):
+                few = {name: count} | {top: 1 for top in TOP_K if top in fields}
+                yield pytest.param(kind, few | {"num_hidden_layers": 4}, id=f"{kind}-{count}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changed"), [*(pytest.param(kind, {}, id=kind) for kind in KINDS), *few_experts()]
+)
+def test_what_is_accepted_has_the_sizes_that_transformers_builds(tools, kind, changed):
     """At the type's own default sizes, which types.json was not written from."""
     probe, bare = tools[0], {"model_type": kind, "num_hidden_layers": LAYERS}
     defaults = model_types()[kind]["defaults"]
     unset = {name: size for name, size in NEEDED.items() if defaults.get(name, 0) is None}
     if kind in WITHOUT_DEFAULTS:
         bare |= unset | ({"num_experts": 16} if defaults.get("num_experts") == 1 else {})
+    bare |= changed
+    if changed and not accepted(bare).keys() & {"mlp", "layers", "routing"}:
+        return
     if not accepted(bare):
         with pytest.raises(InputError):
             rope_table_for(bare, 2)

@@ -19,7 +19,7 @@ from transformers.models.auto import modeling_auto
 
 from fusedlib.models import Model
 from fusedlib.models.fields import TYPES, model_types
-from fusedlib.models.model import EPS, EXPERTS, SHARE, TOP_K
+from fusedlib.models.model import EPS, EXPERTS, SHARE, SHARED, TOP_K
 
 TINY = {
     "vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 6, "max_position_embeddings": 512,
@@ -173,6 +173,8 @@ def derived_changes(tiny, known, resolved):
             {"layer_types": pattern, "sliding_window": 16, "use_sliding_window": True},
         ),
     }
+    if shared := next((name for name in SHARED if name in tiny), None):
+        ways["shared experts"] = ({shared: 0}, {})
     needs = {"sliding layers": "layer_types", "q_lora_rank": "q_lora_rank"}
     needs["sliding_window"] = "sliding_window"
     for name, (off, on) in ways.items():
