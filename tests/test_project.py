@@ -10,7 +10,7 @@ import pytest
 from fusedlib.paths import PACKAGE
 
 LAYERS = [
-    "errors", "paths", "loading", "evidence", "models",
+    "errors", "paths", "limits", "loading", "evidence", "models",
     "arguments", "reference", "kernels", "peers", "ops",
     "fusions", "layers", "engine", "plugins", "study", "report", "advice",
     "results", "workbook", "cli",

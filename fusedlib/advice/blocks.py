@@ -6,14 +6,13 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from fusedlib.errors import FusedlibError, Unavailable
+from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.models import Model
 from fusedlib.models.quantization import quantization
 from fusedlib.plugins import rules
 
 ATTENTION, DELTA, MLP, MOE = "attention", "Gated DeltaNet", "MLP", "MoE"
 NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
-MOST_TOKENS = 8
-"""Of one request in a verify step. The op that sets this limit needs torch."""
 _GELU = "gelu_pytorch_tanh"
 _UNREADABLE = (
     "its weights are {} ({}), not 16-bit or FP8 with tensor, channel or 128 x 128 block scales"
@@ -39,7 +38,7 @@ def refusal(model: Model, engine: str, tokens: int = 1) -> str | None:
         return str(error).removeprefix(str(rules.refusal("")))
     unserved = {
         "speculative decoding in SGLang": tokens > 1 and engine == "sglang",
-        f"more than {MOST_TOKENS - 1} speculative tokens": tokens > MOST_TOKENS,
+        f"more than {MOST_TOKENS_EACH - 1} speculative tokens": tokens > MOST_TOKENS_EACH,
         "Gated DeltaNet layers under tensor parallelism": model.ranks > 1 and model.delta,
     }
     if feature := _first(unserved):

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from fusedlib.engine import unfused
 from fusedlib.layers import PagedCache
-from fusedlib.ops.decode_attention import HEAD_DIMS, decode_attention
+from fusedlib.limits import HEAD_DIMS
+from fusedlib.ops.decode_attention import decode_attention
 
 ATTENTIONS = ("triton", "flash")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fusedlib.ops.decode_attention import decode_attention
 from fusedlib.ops.experts import experts
 from fusedlib.ops.grouped_topk import grouped_topk
 from fusedlib.ops.linear import linear
-from fusedlib.ops.rms_norm_quant import rms_norm
+from fusedlib.ops.norms import normed
 from fusedlib.reference.weights import Norm, Weight
 
 AllReduce = Callable[[Tensor], Tensor]
@@ -29,7 +29,7 @@ def attention_block(
     backend: str = "auto",
 ) -> Tensor:
     """Norm and QKV projection; QK-norm, RoPE, cache write and attention; output projection."""
-    a, chained = attention, _chained(backend)
+    a, chained = attention, chain_options(backend)
     heads = [a.heads * (1 + a.gated), a.kv_heads, a.kv_heads]
     qkv = linear(x, a.qkv, norm=a.norm, **chained)
     q, k, v = qkv.unflatten(1, (sum(heads), -1)).split(heads, 1)
@@ -48,7 +48,7 @@ def mlp_block(
 ) -> Tensor:
     """Norm, gate, up and activation; down projection."""
     gated: dict[str, Any] = {"gated": True, "activation": mlp.activation}
-    inner = linear(x, mlp.gate_up, norm=mlp.norm, **gated, **_chained(backend))
+    inner = linear(x, mlp.gate_up, norm=mlp.norm, **gated, **chain_options(backend))
     return add_output(x, inner, mlp.down, mlp.multiplier, mlp.after, all_reduce, backend)
 
 
@@ -64,7 +64,7 @@ def moe_block(
 
     padding: bool [tokens]. These rows go to no routed expert, so they read no weights.
     """
-    y, chained = None if all_reduce else x, _chained(backend)
+    y, chained = None if all_reduce else x, chain_options(backend)
     project: Callable[..., Tensor] = partial(linear, x, norm=moe.norm, **chained)
     if moe.shared:
         gate = moe.shared_gate and project(moe.shared_gate, out_dtype=torch.float32)
@@ -90,17 +90,14 @@ def add_output(
 ) -> Tensor:
     """A block's last projection, added to the stream: in one launch if nothing comes between."""
     if not (all_reduce or after):
-        return linear(inner, weight, scale=multiplier, residual=x, **_chained(backend))
-    y = linear(inner, weight, **_chained(backend))
+        return linear(inner, weight, scale=multiplier, residual=x, **chain_options(backend))
+    y = linear(inner, weight, **chain_options(backend))
     y = all_reduce(y) if all_reduce else y
-    return torch.add(x, normalize(y, after, backend) if after else y, alpha=multiplier)
+    return torch.add(x, normed(y, after, backend), alpha=multiplier)
 
 
-def normalize(x: Tensor, norm: Norm, backend: str = "auto") -> Tensor:
-    return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, gemma=norm.gemma, backend=backend))
-
-
-def _chained(backend: str) -> dict[str, Any]:
+def chain_options(backend: str) -> dict[str, Any]:
+    """The keywords of an op in the step, whose weights no kernel writes."""
     return {"constant": True, "backend": backend}
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedlib.layers.blocks import AllReduce, _chained, add_output
+from fusedlib.layers.blocks import AllReduce, add_output, chain_options
 from fusedlib.ops.gated_delta import gated_delta
 from fusedlib.ops.linear import linear
 from fusedlib.reference.weights import Norm, Weight
@@ -44,7 +44,7 @@ def delta_block(
 
     Each request has the same number of adjacent rows in x: one, or up to 8 in a verify step.
     """
-    d, chained = delta, _chained(backend)
+    d, chained = delta, chain_options(backend)
     qkvz = linear(x, d.qkvz, norm=d.norm, **chained)
     heads = gated_delta(
         qkvz, x, state.conv, state.recurrent, state.slots, accepted=state.accepted, norm=d.norm,

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusedlib import layers
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.kernels.capture import capturing, chain_of
-from fusedlib.layers.blocks import normalize
+from fusedlib.ops.norms import normed
 from fusedlib.plugins.adapter import ATTENTION, DELTA, MLP, MOE, Adapter, Block, read_norm
 from fusedlib.plugins.rules import batch_limit, refusal
 from fusedlib.plugins.sites import Left, Report, Site
@@ -74,7 +74,7 @@ class Chain:
             for done, block in enumerate(self.blocks, 1):
                 x = self.run(block, x, positions)
                 tapped += [x] * (done in self.taps)
-            out = normalize(x, self.norm, self.backend)
+            out = normed(x, self.norm, self.backend)
             return (out, tapped) if tapped else out
 
         out, count = chain_of(partial(step, x))
@@ -95,9 +95,9 @@ class Chain:
             return layers.mlp_block(x, ours, **shared)
         if isinstance(ours, layers.Moe):
             return layers.moe_block(x, ours, padding=adapter.padding(len(x)), **shared)
-        output = adapter.run(block, normalize(x, read_norm(block.norm), self.backend), positions)
+        output = adapter.run(block, normed(x, read_norm(block.norm), self.backend), positions)
         if block.after is not None:
-            output = normalize(output, read_norm(block.after), self.backend)
+            output = normed(output, read_norm(block.after), self.backend)
         return torch.add(x, output, alpha=block.multiplier)
 
     def summary(self) -> str:

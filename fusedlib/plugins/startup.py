@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from fusedlib import layers
-from fusedlib.layers.blocks import normalize
 from fusedlib.ops.decode_attention.reference import last_slots
+from fusedlib.ops.norms import normed
 from fusedlib.plugins.adapter import MLP, MOE, Block
 from fusedlib.plugins.chain import Chain, Hidden
 from fusedlib.plugins.rules import refusal
@@ -87,7 +87,7 @@ class StartupCheck:
             self._compare_block(block, x, want, positions, before)
         for done, want in zip(chain.taps, tapped, strict=True):
             self._judge(f"the draft model's input from layer {done // 2}", streams[done], want)
-        self._judge("the final norm", normalize(streams[-1], chain.norm, chain.backend), hidden)
+        self._judge("the final norm", normed(streams[-1], chain.norm, chain.backend), hidden)
         return out
 
     @contextmanager

@@ -9,8 +9,8 @@ import typer.main
 import fusedlib as fl
 from fusedlib.cli import app
 from fusedlib.errors import InputError
+from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.models import read_config
-from fusedlib.ops.decode_attention import MOST_TOKENS_EACH
 
 DENSE = ["Qwen3-8B", "Qwen3-14B-FP8", "Qwen3-14B-FP8-dynamic", "Llama-3.1-8B-FP8", "Qwen2.5-7B"]
 ALL = [*DENSE, "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B", "Mixtral-8x7B-FP8"]

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import fusedlib as fl
 from fusedlib import layers
-from fusedlib.layers.blocks import normalize
+from fusedlib.ops.norms import normed
 
 STEPS, BLOCK = 300, 8
 SIZES = {
@@ -122,7 +122,7 @@ def test_300_steps_give_transformers_logits(family, each):
             else:
                 run = layers.moe_block if isinstance(block, layers.Moe) else layers.mlp_block
                 x = run(x, block)
-        logits += model.lm_head(normalize(x[:accepted], norm(decoder.norm)))
+        logits += model.lm_head(normed(x[:accepted], norm(decoder.norm), "auto"))
 
     want = model(text[None, : len(logits)]).logits[0]
     torch.testing.assert_close(torch.stack(logits), want, rtol=0, atol=2e-4 * float(want.std()))

@@ -18,14 +18,12 @@ from fusedlib.arguments import (
     number,
 )
 from fusedlib.errors import InputError
+from fusedlib.limits import HEAD_DIMS, MOST_TOKENS_EACH
 from fusedlib.ops.declare import op
 from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
 from fusedlib.ops.rope import check_table
 from fusedlib.reference.formats import FP8
-
-HEAD_DIMS = range(16, 257, 2)
-MOST_TOKENS_EACH = 8
 
 
 @op(mutates=("key_cache", "value_cache"))

@@ -31,7 +31,8 @@ from fusedlib.kernels.target import block, narrow, prefetch, wait
 from fusedlib.kernels.tiling import Matrix, Tiling, matrix, mxfp4_tiling, tiling
 from fusedlib.ops.experts.grouping import group_pairs
 from fusedlib.ops.experts.weaving import weave
-from fusedlib.ops.linear.kernel import fusable, normed
+from fusedlib.ops.linear.kernel import fusable
+from fusedlib.ops.norms import normed
 from fusedlib.reference.activation import Glu
 from fusedlib.reference.mxfp4 import HOPPER, LAYOUTS
 from fusedlib.reference.weights import Norm, Weight

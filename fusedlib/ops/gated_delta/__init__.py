@@ -7,14 +7,13 @@ from torch import Tensor
 
 from fusedlib.arguments import FLOATS, as_writable_tokens, check_rows, check_tensor, flag, number
 from fusedlib.errors import InputError
+from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.ops.declare import op
 from fusedlib.ops.dispatch import SHAPES, implementation
 from fusedlib.ops.overlap import check_apart
 from fusedlib.ops.weights import checked_norm
 from fusedlib.reference.weights import Norm
 
-MOST_TOKENS = 8
-"""Of one request in one step."""
 WIDEST_HEAD = 256
 CONV_WIDTHS = range(2, 9)
 
@@ -109,10 +108,14 @@ def _tokens_each(x: Tensor, slots: Tensor, accepted: Tensor | None) -> int:
     check_rows("slots", slots, (torch.int32,), x.device)
     tokens, requests = x.shape[0], slots.shape[0]
     each = tokens // requests if requests and tokens else 1
-    if slots.dim() != 2 or each * requests != tokens or each > min(slots.shape[1], MOST_TOKENS):
+    if (
+        slots.dim() != 2
+        or each * requests != tokens
+        or each > min(slots.shape[1], MOST_TOKENS_EACH)
+    ):
         raise InputError(
             f"slots must be [requests, columns], where {tokens} tokens give every request the same "
-            f"1 to {MOST_TOKENS}, and each of those a column; got {list(slots.shape)}"
+            f"1 to {MOST_TOKENS_EACH}, and each of those a column; got {list(slots.shape)}"
         )
     if accepted is not None:
         check_tensor("accepted", accepted, (torch.int32,), x.device, (requests,))

@@ -1,13 +1,14 @@
 """Choosing a linear layer's kernels: a GEMV for a few tokens, and a GEMM for more."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedlib.kernels.gemm import gemm
 from fusedlib.ops.linear.gemv import NARROW, gemv
-from fusedlib.ops.rms_norm_quant import rms_norm, rms_norm_quant
+from fusedlib.ops.norms import normed
+from fusedlib.ops.rms_norm_quant import rms_norm_quant
 from fusedlib.ops.silu_mul_quant import quantize
 from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
@@ -28,12 +29,6 @@ def takes_gemv(tokens: int, weight: Weight) -> bool:
 def quantizes(tokens: int, weight: Weight) -> bool:
     """Whether so many tokens are quantised to FP8 first (W8A8)."""
     return weight.scaling is not None and not takes_gemv(tokens, weight)
-
-
-def normed(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    return cast(Tensor, rms_norm(x, norm.weight, eps=norm.eps, gemma=norm.gemma, backend="triton"))
 
 
 def fusable(x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.platforms import current_platform
 
 from fusedlib import layers
-from fusedlib.layers.blocks import normalize
+from fusedlib.ops.norms import normed
 from fusedlib.plugins.adapter import (
     ATTENTION,
     Adapter,
@@ -185,9 +185,7 @@ class VllmAdapter(Adapter):
                     if is_rotary(part):
                         hooks.rope(part, self.backend)
                     else:
-                        part.forward = partial(
-                            normalize, norm=read_norm(part), backend=self.backend
-                        )
+                        part.forward = partial(normed, norm=read_norm(part), backend=self.backend)
                     undo.callback(delattr, part, "forward")
             yield
 

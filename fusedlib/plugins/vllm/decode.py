@@ -17,7 +17,7 @@ from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
 from fusedlib.kernels.capture import capturing
-from fusedlib.ops.decode_attention import MOST_TOKENS_EACH
+from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.plugins.adapter import ATTENTION, DELTA
 from fusedlib.plugins.chain import Chain, Hidden
 from fusedlib.plugins.layers import around

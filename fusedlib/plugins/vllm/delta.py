@@ -8,7 +8,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from fusedlib.layers.delta import Delta, DeltaState
-from fusedlib.ops.gated_delta import CONV_WIDTHS, MOST_TOKENS, WIDEST_HEAD
+from fusedlib.limits import MOST_TOKENS_EACH
+from fusedlib.ops.gated_delta import CONV_WIDTHS, WIDEST_HEAD
 from fusedlib.plugins.sites import Left, leave_if
 from fusedlib.reference.weights import Norm
 
@@ -65,7 +66,9 @@ def tokens_each(module: Any) -> int | None:
     if step is None or step.num_prefills:
         return None
     each = step.uniform_spec_sequence_length if step.num_spec_decodes else 1
-    served = each and each <= MOST_TOKENS and len(_slots(step)) * each == step.num_actual_tokens
+    served = (
+        each and each <= MOST_TOKENS_EACH and len(_slots(step)) * each == step.num_actual_tokens
+    )
     return each if served else None
 
 
