@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from fusedlib.errors import InputError
-from fusedlib.models import model_names, read_config
+from fusedlib.models import Model, model_names, read_config
 from fusedlib.models.model import heads_per_rank, per_rank
 
 __all__ = ["cut", "model_config", "model_names"]
@@ -21,6 +21,12 @@ def model_config(name: str) -> Any:
 
 def cut(config: Any, layers: int | None, tensor_parallel: int) -> tuple[Any, dict[str, str]]:
     """A copy of the config with fewer layers or one rank's widths, and a label for each cut."""
+    if layers is None and tensor_parallel == 1:
+        return copy.deepcopy(config), {}
+    if config.get_text_config() is not config:
+        raise InputError("layers and tensor_parallel do not cut a multimodal model")
+    if tensor_parallel > 1 and Model(config.to_dict()).delta:
+        raise InputError("tensor_parallel does not cut Gated DeltaNet layers")
     config, cuts = copy.deepcopy(config), {}
     total = config.num_hidden_layers
     if layers is not None and layers != total:

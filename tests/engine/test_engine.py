@@ -52,6 +52,16 @@ def test_one_rank_of_glm_has_twelve_query_heads_and_one_key_head():
     assert (config.num_attention_heads, config.num_key_value_heads, config.head_dim) == (12, 1, 128)
 
 
+def test_a_cut_that_would_miss_part_of_the_model_is_refused():
+    wrapper = transformers.Qwen3_5Config()
+    assert cut(wrapper, None, 1) == (wrapper, {})
+    assert cut(wrapper.text_config, 4, 1)[0].num_hidden_layers == 4
+    with pytest.raises(InputError, match="do not cut a multimodal model"):
+        cut(wrapper, 4, 1)
+    with pytest.raises(InputError, match="does not cut Gated DeltaNet"):
+        cut(wrapper.text_config, None, 2)
+
+
 def test_seeded_weights_repeat_and_their_cuts_are_labelled(family, tiny):
     config = tiny(family, num_hidden_layers=3).config
     arms = [Engine(config, layers=2, tensor_parallel=2, seed=s, **SMALL).arm() for s in (0, 0, 1)]

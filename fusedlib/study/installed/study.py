@@ -51,14 +51,9 @@ class VllmStudy:
         )
         folder = Path(self.path)
         self.pretrained = not folder.is_dir() or any(folder.glob("*.safetensors"))
-        self.config = load_config(self.path)
-        self.cuts: dict[str, str] = {}
-        if options.layers or options.tensor_parallel > 1:
-            if self.config.get_text_config() is not self.config:
-                raise InputError("layers and tensor_parallel do not cut a multimodal model")
-            if options.tensor_parallel > 1 and Model(self.config.to_dict()).delta:
-                raise InputError("tensor_parallel does not cut Gated DeltaNet layers")
-            self.config, self.cuts = cut(self.config, options.layers, options.tensor_parallel)
+        self.config, self.cuts = cut(
+            load_config(self.path), options.layers, options.tensor_parallel
+        )
         self.text = self.config.get_text_config()
         self.model = Model(self.config.to_dict())
         self.notes = list(self.cuts.values())
