@@ -71,6 +71,12 @@ def test_a_config_gives_the_case_that_was_written_out(
     assert fusion.select(read.name) == [read]
 
 
+def test_a_gpt_oss_config_gives_the_clamped_mxfp4_experts_that_were_written_out(saved):
+    fusion = FUSIONS["experts"]
+    (want,) = (case.params for case in fusion.cases if case.model == "gpt-oss-20b")
+    assert want in [case.params for case in fusion.select(saved(read_config("gpt-oss-20b")))]
+
+
 @pytest.mark.parametrize("name", FUSIONS)
 def test_every_fusion_runs_one_ranks_shapes_of_a_new_model(saved, name, device):
     fusion = FUSIONS[name]

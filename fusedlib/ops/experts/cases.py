@@ -129,13 +129,14 @@ def _case(
 
 
 def cases_for(model: Model) -> dict[str, dict[str, Any]]:
-    routing = model.routing
-    if not model.swiglu:
+    routing, gpt_oss = model.routing, model.kind == "gpt_oss"
+    if not (model.swiglu or gpt_oss):
         raise model.lacks(
             "SwiGLU experts", "its activation is not known to be plain silu(gate) * up"
         )
     sizes = (model.hidden, model.mlp_widths["expert"], routing["experts"], routing["top_k"])
-    cases = (_case("", sizes, scaling) for scaling in (None, *SCALINGS))
+    scalings, options = (LAYOUTS, _OAI) if gpt_oss else (SCALINGS, {})
+    cases = (_case("", sizes, scaling, **options) for scaling in (None, *scalings))
     return {case.label: dict(case.params) for case in cases}
 
 
