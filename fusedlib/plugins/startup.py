@@ -8,7 +8,7 @@ KV cache or recurrent state.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -35,6 +35,22 @@ _ROUNDINGS = 2
 """Both sides round the residual stream, which can dwarf what a block adds."""
 
 
+class _Written(NamedTuple):
+    """The place in one of a block's caches that a step writes."""
+
+    name: str
+    part: Tensor
+    place: Any
+    before: Tensor | None = None
+    """What a recurrent cache held there, which the step also reads."""
+
+    def rows(self) -> Tensor:
+        return _raw(self.part)[self.place].view(self.part.dtype).float()
+
+    def undo(self) -> None:
+        _raw(self.part)[self.place] = 0 if self.before is None else self.before.to(self.part.device)
+
+
 class StartupCheck:
     """Call `prime` in one decode step on made-up sequences, `compare` in more, then `finish`.
 
@@ -56,8 +72,9 @@ class StartupCheck:
         """Fill the past with the model's own keys and values, which suit its FP8 scales."""
         chain, past = self.chain, []
         for block in chain.blocks:
-            for _, part, slots in self._states(block):
-                part[slots] = 0
+            if isinstance(block.ours, layers.Delta):
+                for written in self._written(block, batch):
+                    written.part[written.place] = 0
             if isinstance(block.ours, layers.Attention):
                 cache = chain.adapter.cache(block.module)
                 used = -(-int(cache.lengths.max()) // cache.keys.shape[1])
@@ -73,7 +90,7 @@ class StartupCheck:
 
     def compare(self, batch: int, device: torch.device) -> Hidden:
         chain, (tokens, positions) = self.chain, self._inputs(batch, device)
-        states = [[part[at].cpu() for _, part, at in self._states(b)] for b in chain.blocks]
+        caches = [self._written(block, batch) for block in chain.blocks]
         with self._recording(batch) as streams:
             out = self.stock(tokens, positions)
         hidden, tapped = out if isinstance(out, tuple) else (out, [])
@@ -83,8 +100,10 @@ class StartupCheck:
             raise refusal("it cannot tell which hidden states the draft model reads")
 
         self._judge("the embedding", chain.embed(tokens), streams[0])
-        for block, x, want, before in zip(chain.blocks, streams, streams[1:], states, strict=False):
-            self._compare_block(block, x, want, positions, before)
+        for block, x, want, written in zip(
+            chain.blocks, streams, streams[1:], caches, strict=False
+        ):
+            self._compare_block(block, x, want, positions, written)
         for done, want in zip(chain.taps, tapped, strict=True):
             self._judge(f"the draft model's input from layer {done // 2}", streams[done], want)
         self._judge("the final norm", normed(streams[-1], chain.norm, chain.backend), hidden)
@@ -141,32 +160,34 @@ class StartupCheck:
         positions = torch.randint(first, self.context, (batch,), generator=self.random)
         return tokens.to(device), positions.to(device)
 
-    def _states(self, block: Block) -> list[tuple[str, Tensor, Tensor]]:
-        """A recurrent block's caches by name, each with the slots that this step writes."""
-        if not isinstance(block.ours, layers.Delta):
-            return []
-        conv, state, slots = self.chain.adapter.state(block.module)[:3]
-        return [("convolution", conv, slots[:, 0].long()), ("state", state, slots.flatten().long())]
-
-    def _compare_block(
-        self, block: Block, x: Tensor, want: Tensor, positions: Tensor, before: list[Tensor]
-    ) -> None:
-        written: dict[str, tuple[Tensor, Any]] = {}
+    def _written(self, block: Block, batch: int) -> list[_Written]:
+        """What the block will write in this step. Ask before the engine's forward."""
         if isinstance(block.ours, layers.Attention):
             cache = self.chain.adapter.cache(block.module)
-            newest = _newest(cache, len(x))
-            written = {"keys": (cache.keys, newest), "values": (cache.values, newest)}
-        written |= {name: (part, slots) for name, part, slots in self._states(block)}
-        theirs = [_rows(*place) for place in written.values()]
-        for index, (part, place) in enumerate(written.values()):
-            _raw(part)[place] = before[index].to(x.device) if before else 0
+            newest = _newest(cache, batch)
+            return [_Written("keys", cache.keys, newest), _Written("values", cache.values, newest)]
+        if isinstance(block.ours, layers.Delta):
+            conv, state, slots = self.chain.adapter.state(block.module)[:3]
+            first, every = slots[:, 0].long(), slots.flatten().long()
+            return [
+                _Written("convolution", conv, first, conv[first].cpu()),
+                _Written("state", state, every, state[every].cpu()),
+            ]
+        return []
+
+    def _compare_block(
+        self, block: Block, x: Tensor, want: Tensor, positions: Tensor, written: list[_Written]
+    ) -> None:
+        theirs = [(cache, cache.rows()) for cache in written]
+        for cache in written:
+            cache.undo()
         got = self.chain.run(block, x.clone(), positions)
         exact = block.ours and block.kind in (MLP, MOE) and not _has_fp8(block.ours)
         # A near-tie sends a row to another expert, so a minority of rows vouches for an MoE block.
         quantile = 0.2 if block.kind == MOE else 0.7
         self._judge(block.where, got, want, x, _EXACT if exact else _ROUGH, quantile)
-        for (name, place), rows in zip(written.items(), theirs, strict=True):
-            self._judge(f"the {name} of {block.where}", _rows(*place), rows, None, _ROUGH)
+        for cache, rows in theirs:
+            self._judge(f"the {cache.name} of {block.where}", cache.rows(), rows, None, _ROUGH)
 
     def _judge(
         self,
@@ -198,10 +219,6 @@ def _newest(cache: layers.PagedCache, tokens: int) -> tuple[Tensor, Tensor]:
     size = cache.keys.shape[1]
     slots = last_slots(cache.block_table, cache.lengths, size, tokens // len(cache.lengths))
     return slots // size, slots % size
-
-
-def _rows(part: Tensor, place: Any) -> Tensor:
-    return _raw(part)[place].view(part.dtype).float()
 
 
 def _raw(part: Tensor) -> Tensor:
