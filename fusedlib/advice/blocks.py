@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from fusedlib.errors import FusedlibError, Unavailable
-from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.models import Model
 from fusedlib.models.quantization import quantization
 from fusedlib.plugins import rules
@@ -34,17 +33,20 @@ def refusal(model: Model, engine: str, tokens: int = 1) -> str | None:
     config = SimpleNamespace(**{**model.written, "model_type": model.config.get("model_type")})
     try:
         rules.check_model(config, float16, NAMES[engine])
+        rules.check_features(rules.unserved_drafts(tokens - 1, NAMES[engine]))
+        # The plugin sees this only in the loaded layers, whose norms hold the all-reduces.
+        split = model.ranks > 1 and model.delta
+        rules.check_features({"Gated DeltaNet layers under tensor parallelism": split})
     except Unavailable as error:
         return str(error).removeprefix(str(rules.refusal("")))
-    unserved = {
-        "speculative decoding in SGLang": tokens > 1 and engine == "sglang",
-        f"more than {MOST_TOKENS_EACH - 1} speculative tokens": tokens > MOST_TOKENS_EACH,
-        "Gated DeltaNet layers under tensor parallelism": model.ranks > 1 and model.delta,
-    }
-    if feature := _first(unserved):
-        return f"it does not serve {feature}"
     found = blocks(model, engine)
     return found[-1].left if all(group.left for group in found) else None
+
+
+def refused_images(model: Model) -> str | None:
+    """What vLLM's plugin refuses of a multimodal model on the default settings."""
+    bidirectional = model.config.get("is_mm_prefix_lm", model.config.get("model_type") == "gemma3")
+    return _first(rules.unserved_images(bidirectional, attention=None))
 
 
 def blocks(model: Model, engine: str) -> list[Blocks]:
@@ -52,12 +54,12 @@ def blocks(model: Model, engine: str) -> list[Blocks]:
     gpt_oss = model.kind == "gpt_oss"
     geglu = model.kind == "gemma3_text" and model.written.get("hidden_activation", _GELU) == _GELU
     counts: Counter[tuple[str, str | None]] = Counter()
+    soft_cap = model.written.get("attn_logit_softcapping")
     for index, layer in enumerate(model.layers):
+        windowed = layer.attention == "sliding_attention"
         attention = {
             "it is MLA, not grouped-query attention": model.latents,
-            "it has a sliding window": layer.attention == "sliding_attention" and engine != "vllm",
-            "it caps its logits": model.written.get("attn_logit_softcapping"),
-            f"its heads have {model.heads.width} channels": not 16 <= model.heads.width <= 256,
+            **rules.attention_obstacles(NAMES[engine], model.heads.width, windowed, soft_cap),
         }
         mlp = {"its activation is not plain SwiGLU": not (model.swiglu or gpt_oss or geglu)}
         first = ATTENTION, "self_attn.o_proj", attention

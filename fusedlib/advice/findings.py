@@ -13,6 +13,7 @@ from fusedlib.advice.step import TracedStep
 from fusedlib.errors import InputError
 from fusedlib.models import Model, step_bytes
 from fusedlib.models.configs import is_local
+from fusedlib.plugins.rules import TEXT_ONLY
 
 ENGINES = {
     "vllm": ("vllm serve", "--tensor-parallel-size"),
@@ -36,6 +37,7 @@ class ModelFindings:
         self.engine, self.tokens = engine, tokens
         self.refusals = {name: blocks.refusal(model, name, tokens) for name in ENGINES}
         self.refusal = self.refusals[engine]
+        self.refused_images = blocks.refused_images(model)
         self.blocks = {
             name: [] if why else blocks.blocks(model, name) for name, why in self.refusals.items()
         }
@@ -69,7 +71,11 @@ class ModelFindings:
         """The command that measures the gain on the user's own GPU."""
         if self.refusal:
             return None
-        if self.engine == "vllm" and self.model.ranks == self.tokens == 1:
+        if (
+            self.engine == "vllm"
+            and self.model.ranks == self.tokens == 1
+            and not self.refused_images
+        ):
             batches = ",".join(map(str, self.batches))
             options = f"--engine vllm --batches {batches} --context {self.context}"
             return f"fusedlib measure decode_layer --model {self._name} {options}"
@@ -80,6 +86,7 @@ class ModelFindings:
     def _serve(self, engine: str) -> str:
         command, ranks = ENGINES[engine]
         line = f"{command} {self._name}" + f" {ranks} {self.model.ranks}" * (self.model.ranks > 1)
+        line += f" {TEXT_ONLY}" * bool(self.refused_images and engine == "vllm")
         return line + _DRAFTS.format(self.tokens - 1) * (self.tokens > 1)
 
     @property

@@ -49,6 +49,8 @@ def model_blocks(found: ModelFindings) -> Iterator[Block]:
         * mxfp4
     )
     if proof := found.proof():
+        if found.refused_images:
+            yield Paragraph(f"decode_layer does not serve {found.refused_images}.", "warning")
         yield Paragraph("Switch it on, with fusedlib installed in the engine's environment:")
         yield Code("\n".join(filter(None, map(found.launch, ENGINES))), "shell")
         yield Paragraph("Prove the gain on your own GPU:")

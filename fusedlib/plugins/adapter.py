@@ -85,8 +85,13 @@ class Adapter(ABC):
         return {"shared": (mlp.gate_up, mlp.down), "shared_gate": gate and self.weight(gate)}
 
 
+def adds_one(norm: Any) -> bool:
+    """Whether a norm multiplies by 1 + its weight."""
+    return type(norm).__name__ in ("GemmaRMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm")
+
+
 def read_norm(module: Any) -> Norm:
-    if not (gemma := type(module).__name__ in ("GemmaRMSNorm", "Qwen3_5RMSNorm")):
+    if not (gemma := adds_one(module) and hasattr(module, "variance_epsilon")):
         check_plain_norms(module)
     return Norm(module.weight.data, module.variance_epsilon, gemma)
 
@@ -99,6 +104,11 @@ def head_norms(attention: Any) -> tuple[Norm | None, Norm | None]:
 def scales_of(module: Any, weight: str) -> Tensor | None:
     found = (getattr(module, f"{weight}_{name}", None) for name in ("scale_inv", "scale"))
     return next((scales.data for scales in found if scales is not None), None)
+
+
+def bias_of(experts: Any, weight: str) -> Tensor | None:
+    bias = getattr(experts, f"{weight}_bias", None)
+    return None if bias is None else bias.data
 
 
 def scaled(values: Tensor, scales: Tensor | None, block: Any, bias: Tensor | None = None) -> Weight:

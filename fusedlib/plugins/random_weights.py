@@ -9,6 +9,7 @@ import re
 import torch
 from torch import nn
 
+from fusedlib.plugins.adapter import adds_one
 from fusedlib.reference.mxfp4 import scale_bytes
 
 _CODE = 64
@@ -18,7 +19,6 @@ _ATTENTION_GAIN = 0.25
 _LARGEST_INPUT = 32
 _RANGES = {"A_log": (0, 2.8), "dt_bias": (-6.9, -2.3), "sinks": (-1, 3)}
 """Gated DeltaNet forgets at 1 to 16 times a step of 0.001 to 0.1, as Mamba starts out."""
-_ADD_ONE = ("GemmaRMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm")
 
 
 @torch.no_grad()
@@ -59,7 +59,7 @@ def fill(model: nn.Module) -> None:
         elif data.dim() > 1 and not field.endswith("bias"):
             data.normal_(0, spread(name), generator=random)
         elif "norm" in name:
-            adds_one = type(model.get_submodule(owner)).__name__ in _ADD_ONE
-            data.uniform_(0.75 - adds_one, 1.25 - adds_one, generator=random)
+            one = adds_one(model.get_submodule(owner))
+            data.uniform_(0.75 - one, 1.25 - one, generator=random)
         else:
             data.normal_(0, 0.02, generator=random)

@@ -1,10 +1,12 @@
 """Which models and batches `decode_layer` serves, in any engine. It does not import torch."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import DECODE_LAYER
+from fusedlib.limits import HEAD_DIMS, MOST_TOKENS_EACH
 
 DENSE_LIMIT = 32
 MOE_LIMIT = 64
@@ -21,6 +23,7 @@ VLLM_TYPES = (
     "qwen3_5_text",
 )  # fmt: skip
 """Those with windows or a recurrent state, whose caches only the vLLM plugin reads."""
+TEXT_ONLY = "--language-model-only"
 
 
 def refusal(reason: str) -> Unavailable:
@@ -37,6 +40,40 @@ def check_model(config: Any, float16: bool, engine: str = "vLLM") -> None:
             raise refusal(f"the model's config has {field}, which the chain does not compute")
     if config.model_type.startswith("deepseek") and float16:
         raise refusal("in float16, DeepSeek rescales its residual stream; use bfloat16")
+
+
+def check_features(unserved: Mapping[str, object]) -> None:
+    """Refuse the first of these features that is in use."""
+    for feature, used in unserved.items():
+        if used:
+            raise refusal(f"it does not serve {feature}")
+
+
+def unserved_drafts(drafts: int, engine: str) -> dict[str, object]:
+    """For `check_features`, given the speculative tokens of a request."""
+    return {
+        f"speculative decoding in {engine}": drafts and engine != "vLLM",
+        f"more than {MOST_TOKENS_EACH - 1} speculative tokens": drafts >= MOST_TOKENS_EACH,
+    }
+
+
+def unserved_images(bidirectional: bool, attention: str | None) -> dict[str, object]:
+    """For `check_features`, given whether image tokens attend both ways, and vLLM's back end."""
+    return {
+        f"this model's image prompts on vLLM's default attention; pass {TEXT_ONLY} or "
+        "--attention-backend TRITON_ATTN": bidirectional and attention != "TRITON_ATTN"
+    }
+
+
+def attention_obstacles(
+    engine: str, head_dim: int, windowed: bool, soft_cap: float | None
+) -> dict[str, object]:
+    """Reasons to leave an attention block to the engine, each with whether it holds."""
+    return {
+        "it has a sliding window": windowed and engine != "vLLM",
+        "it caps its logits": soft_cap,
+        f"its heads have {head_dim} channels": head_dim not in HEAD_DIMS,
+    }
 
 
 def batch_limit(moe: bool) -> int:

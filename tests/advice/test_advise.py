@@ -165,6 +165,14 @@ def test_settings_that_stop_a_server_are_refused(name, options, cause):
     assert cause in found["refusal"] if cause else "num_speculative_tokens 7" in found["launch"]
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "gemma3_text"])
+def test_gemma_3_with_images_is_refused_unless_the_commands_drop_them(changed, kind):
+    advice = fl.advise(changed("Qwen3-8B", model_type=kind, text_config={"num_hidden_layers": 26}))
+    found, images = advice.to_json(), kind == "gemma3"
+    assert ("does not serve this model's image prompts" in advice.markdown()) == images
+    assert [" --language-model-only" in found[key] for key in ("launch", "proof")] == [images] * 2
+
+
 def test_only_sglang_leaves_attention_with_a_window(changed):
     folder = changed("Llama-3-8B", model_type="mistral", sliding_window=512)
     text = fl.advise(folder).markdown()

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusedlib import layers
 from fusedlib.plugins.adapter import ATTENTION, Adapter, Block, head_norms, scaled, scales_of
 from fusedlib.plugins.layers import rope_inputs
+from fusedlib.plugins.rules import attention_obstacles
 from fusedlib.plugins.sglang.quant import FP8_LINEARS, quant_method, use_aiter
 from fusedlib.plugins.sglang.routing import routing
 from fusedlib.plugins.sites import Left, leave_if
@@ -71,14 +72,14 @@ class SglangAdapter(Adapter):
             raise Left(f"its cache is a {type(pool).__name__}")
         readable = pool.dtype in (self.runner.dtype, *FP8) and not pool.is_quantized_kv_cache
         unknown = {
-            "it has a sliding window": attn.sliding_window_size > 0,
-            "it caps its logits": attn.logit_cap,
+            **attention_obstacles(
+                self.engine, attn.head_dim, attn.sliding_window_size > 0, attn.logit_cap
+            ),
             "it has attention sinks": getattr(module, "sinks", None) is not None,
             "it is not causal": attn.attn_type.value != "decoder",
             "it has no RoPE": module.rotary_emb is None,
             f"its cache holds {pool.dtype}": not readable,
             f"its cache's layout is {pool.kv_cache_layout}": pool.kv_cache_layout != "nhd",
-            f"its heads have {attn.head_dim} channels": not 16 <= attn.head_dim <= 256,
         }
         leave_if(unknown)
         table, style = rope_inputs(module.rotary_emb)

@@ -16,6 +16,7 @@ from sglang.srt.layers.attention.base_attn_backend import SharedReadEnds
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 
+from fusedlib.plugins import rules
 from fusedlib.plugins.chain import Chain
 from fusedlib.plugins.layers import Slot
 from fusedlib.plugins.rules import batch_limit, check_model, refusal
@@ -37,7 +38,7 @@ def check_config(config: Any) -> None:
         "deterministic inference, as its kernels change with the batch": (
             run.deterministic.enable_deterministic_inference
         ),
-        "speculative decoding": settings.get_spec().speculative_algorithm,
+        **rules.unserved_drafts(bool(settings.get_spec().speculative_algorithm), "SGLang"),
         "prefill-decode disaggregation": settings.get_disagg().disaggregation_mode != "null",
         "prefill-decode multiplexing": getattr(settings.get_disagg(), "enable_pdmux", False),
         "pipeline parallelism": parallel.pp_size > 1,
@@ -61,9 +62,7 @@ def check_config(config: Any) -> None:
             parallel.tp_size > 1 and run.comm.flashinfer_allreduce_fusion_backend
         ),
     }
-    for feature, used in unserved.items():
-        if used:
-            raise refusal(f"it does not serve {feature}")
+    rules.check_features(unserved)
 
 
 class Decode:

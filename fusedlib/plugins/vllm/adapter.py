@@ -18,12 +18,14 @@ from fusedlib.plugins.adapter import (
     ATTENTION,
     Adapter,
     Block,
+    bias_of,
     head_norms,
     read_norm,
     scaled,
     scales_of,
 )
 from fusedlib.plugins.layers import is_rotary, rope_inputs
+from fusedlib.plugins.rules import attention_obstacles
 from fusedlib.plugins.sites import Left, leave_if
 from fusedlib.plugins.vllm import delta, hooks, mxfp4
 from fusedlib.reference.weights import Norm, Weight
@@ -81,14 +83,15 @@ class VllmAdapter(Adapter):
         fp8 = cache in _FP8_CACHES
         readable = fp8 or attn.kv_cache_torch_dtype == self.model_config.dtype
         unknown = {
-            "it caps its logits": attn.impl.logits_soft_cap,
+            **attention_obstacles(
+                self.engine, attn.head_size, bool(attn.sliding_window), attn.impl.logits_soft_cap
+            ),
             "it has ALiBi slopes": attn.impl.alibi_slopes is not None,
             "it shares another layer's cache": attn.kv_sharing_target_layer_name,
             "it is not causal": attn.attn_type != "decoder",
             "it has no RoPE": not getattr(module, "use_rope", True),
             f"its cache holds {cache}": not readable,
             "its cache has a scale for each head": fp8 and attn._k_scale.numel() > 1,
-            f"its heads have {attn.head_size} channels": not 16 <= attn.head_size <= 256,
         }
         leave_if(unknown)
         if self.transformers:
@@ -205,8 +208,7 @@ def _experts(routed: Any) -> tuple[Weight, Weight]:
     block = getattr(method, "moe_block_shape", getattr(routed, "weight_block_size", None))
 
     def read(name: str) -> Weight:
-        values, bias = getattr(routed, f"{name}_weight").data, getattr(routed, f"{name}_bias", None)
-        scales = scales_of(routed, f"{name}_weight")
-        return scaled(values, scales, block, None if bias is None else bias.data)
+        values, scales = getattr(routed, f"{name}_weight").data, scales_of(routed, f"{name}_weight")
+        return scaled(values, scales, block, bias_of(routed, name))
 
     return read("w13"), read("w2")

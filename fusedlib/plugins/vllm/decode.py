@@ -17,7 +17,7 @@ from vllm.forward_context import get_forward_context
 from vllm.platforms import current_platform
 
 from fusedlib.kernels.capture import capturing
-from fusedlib.limits import MOST_TOKENS_EACH
+from fusedlib.plugins import rules
 from fusedlib.plugins.adapter import ATTENTION, DELTA
 from fusedlib.plugins.chain import Chain, Hidden
 from fusedlib.plugins.layers import around
@@ -35,19 +35,16 @@ def check_config(config: Any) -> None:
     batch_limit(moe=False)
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     drafts = config.speculative_config
-    on_triton = getattr(config.attention_config.backend, "name", None) == "TRITON_ATTN"
+    attention = getattr(config.attention_config.backend, "name", None)
     unserved = {
         "a model that does not generate text": model.runner_type != "generate",
         "LoRA": config.lora_config,
         "batch invariance, as its kernels change with the batch": envs.VLLM_BATCH_INVARIANT,
-        f"more than {MOST_TOKENS_EACH - 1} speculative tokens": (
-            drafts and drafts.num_speculative_tokens >= MOST_TOKENS_EACH
-        ),
+        **rules.unserved_drafts(drafts.num_speculative_tokens if drafts else 0, "vLLM"),
         "adaptive verification, whose requests have unequal numbers of tokens": (
             drafts and drafts.enable_adaptive_verification
         ),
-        "this model's image prompts on vLLM's default attention; pass --language-model-only or "
-        "--attention-backend TRITON_ATTN": model.is_mm_prefix_lm and not on_triton,
+        **rules.unserved_images(model.is_mm_prefix_lm, attention),
         "a KV connector, whose transfers wait on vLLM's attention": config.kv_transfer_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": context_ranks > 1,
@@ -56,9 +53,7 @@ def check_config(config: Any) -> None:
         "returning the routed experts": config.aux_output_config.enabled,
         "offloaded weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
     }
-    for feature, used in unserved.items():
-        if used:
-            raise refusal(f"it does not serve {feature}")
+    rules.check_features(unserved)
     _check_graphs(config.compilation_config.cudagraph_mode)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fusedlib.plugins.adapter import bias_of
 from fusedlib.plugins.sites import Left
 from fusedlib.reference.activation import GPT_OSS
 from fusedlib.reference.mxfp4 import HOPPER, HOPPER_TILE
@@ -52,10 +53,6 @@ def _weight(routed: Any, name: str) -> Weight:
         raise Left(f"its experts are {[rows, depth]}, which are not multiples of {HOPPER_TILE}")
     # vLLM keeps both transposed, and pads the scales' rows.
     width = scales_shape((experts, rows, depth), scaling)[-1]
-    bias = getattr(routed, f"{name}_bias", None)
     return Weight(
-        values.storage.data.mT,
-        scales.storage.data.mT[..., :width],
-        scaling,
-        None if bias is None else bias.data,
+        values.storage.data.mT, scales.storage.data.mT[..., :width], scaling, bias_of(routed, name)
     )
