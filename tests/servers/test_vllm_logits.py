@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import fields
 from unittest.mock import patch
 
 import pytest
@@ -158,6 +159,32 @@ def test_a_padded_graph_replays_with_no_attention_metadata_built(tmp_path, monke
         )
         assert_transformers_logits(model, *decode(arms, "on", 40))
         assert 0 < len(built) <= 4  # for the prompts alone
+
+
+def test_inputs_that_are_kept_from_the_last_step_equal_vllms_own(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "qwen3", max_position_embeddings=90)
+    with engine(tmp_path, **CHECKPOINT) as arms:
+        arms.use("on")
+        capture(arms, monkeypatch, 4)
+        runner, kept = arms.runner, []
+
+        def values(batch):
+            found = {field.name: getattr(batch, field.name) for field in fields(batch)}
+            return {k: v.tolist() if hasattr(v, "tolist") else v for k, v in found.items()}
+
+        def compare(ours, *step):
+            last, batch = arms.decode.host._last, ours(*step)
+            kept.append(last is not None and batch.idx_mapping is last.idx_mapping)
+            assert values(batch) == values(type(runner).prepare_inputs(runner, *step))
+            return batch
+
+        around(runner, "prepare_inputs", compare)
+        with arms.requests(PROMPTS, 12):
+            for _ in range(4):
+                arms.step()
+            with arms.requests([[7, 8, 9]], 4):  # joins and leaves
+                arms.finish()
+        assert 4 <= sum(kept) <= len(kept) - 4
 
 
 def eagle3(folder):

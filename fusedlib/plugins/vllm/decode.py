@@ -26,6 +26,7 @@ from fusedlib.plugins.startup import ROWS, StartupCheck
 from fusedlib.plugins.vllm import delta
 from fusedlib.plugins.vllm.adapter import VllmAdapter
 from fusedlib.plugins.vllm.dummy import DummySteps
+from fusedlib.plugins.vllm.host import HostShortcuts
 
 
 def check_config(config: Any) -> None:
@@ -107,12 +108,10 @@ class Decode:
         self.chain = Chain(decoder, config.hf_text_config, adapter, backend, taps)
         self._taken: dict[str, Any] = {b.kind: b.module for b in self.chain.blocks if b.ours}
         """A module of each kind that the chain runs."""
-        self._unattended: set[int] = set()
-        """The token counts whose CUDA graphs read nothing that an attention back end prepares."""
+        self.host = HostShortcuts(runner, lambda: self.enabled)
         self._stock, model.forward = model.forward, self.forward
         around(runner, "gather_batch_req_state", self._keep_prefills_out)
         around(runner, "execute_model", self._end_step)
-        around(runner.model_state, "prepare_attn", self._skip_unread_metadata)
 
     def _keep_prefills_out(self, gather: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
         """vLLM would run a prompt's last token as a decode step, and that must not take the chain.
@@ -132,19 +131,10 @@ class Decode:
         finally:
             self._requests = None  # a graph capture may come next
 
-    def _skip_unread_metadata(
-        self, prepare: Callable[..., Any], batch: Any, mode: Any, *args: Any, **named: Any
-    ) -> Any:
-        """A fast step waits for the host, where FlashAttention's schedule takes a tenth of it."""
-        ours = self.enabled and batch.num_tokens_after_padding in self._unattended
-        if ours and self._requests and mode == CUDAGraphMode.FULL:
-            return {}
-        return prepare(batch, mode, *args, **named)
-
     def _reads_only_the_runners_buffers(self) -> bool:
         """Whether the running step needs no metadata: the runner itself fills all that it reads."""
         runner, mixers = self.runner, self.chain.blocks[::2]
-        if runner.speculator or not all(block.kind == ATTENTION and block.ours for block in mixers):
+        if not all(block.kind == ATTENTION and block.ours for block in mixers):
             return False
         tables = {table.data_ptr() for table in runner.block_tables.input_block_tables}
         lengths = runner.input_buffers.seq_lens.data_ptr()
@@ -160,8 +150,8 @@ class Decode:
         if self.starting and context.cudagraph_runtime_mode == CUDAGraphMode.NONE:
             spare = {k: v.clone() if isinstance(v, Tensor) else v for k, v in named.items()}
             self._stock(input_ids, positions, **spare)
-        if capturing(positions) and self._reads_only_the_runners_buffers():
-            self._unattended.add(positions.shape[-1])
+        if capturing(positions):
+            self.host.graphs[positions.shape[-1]] = not self._reads_only_the_runners_buffers()
         return self.chain(self.chain.embed(input_ids, named.get("inputs_embeds")), positions)
 
     def _takes(self, context: Any, tokens: int) -> bool:
