@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 import numpy as np
 
 from fusedlib.evidence import statistics
 from fusedlib.evidence.comparability import Result, figure, figures, resolution
-from fusedlib.evidence.statistics import Estimate
+from fusedlib.evidence.statistics import Error, Estimate
 
 LAUNCH_SPREAD = 0.05
 """The standard deviation assumed for a launch or a stretch of time that was never repeated."""
@@ -32,10 +32,10 @@ class Design:
     unrepeated: str = ""
     """Why an arm holds one sample of a launch, if it does. The samples are then its runs."""
 
-    def ratio(self, key: str) -> Estimate | None:
-        """On over off, from the samples that have this figure."""
+    def ratio(self, key: str, looks: int = 1) -> Estimate | None:
+        """On over off, from the samples that have this figure, as one of `looks` comparisons."""
         before, after = (
-            [fmean(found) if (found := figures(sample, key)) else None for sample in arm]
+            [_middle(found) if (found := figures(sample, key)) else None for sample in arm]
             for arm in (self.off, self.on)
         )
         pairs = [pair for pair in zip(before, after, strict=False) if None not in pair]
@@ -57,13 +57,23 @@ class Design:
             if arm.std() < step
         )
         old, new = (arm / off.mean() if linear else np.log(arm) for arm in (off, on))
-        unseen = 2 * LAUNCH_SPREAD**2 * bool(self.unrepeated)
-        if paired:
-            bias += self.lag * abs(statistics.trend((old + new) / 2)) if self.lag else 0
-            change = statistics.mean(new - old, unseen, bias)
-        else:
-            change = statistics.welch(new, old, unseen, bias)
+        if paired and self.lag:
+            bias += self.lag * abs(statistics.trend((old + new) / 2))
+        change = Estimate(float(np.mean(new - old) if paired else new.mean() - old.mean()))
+        if min(len(old), len(new)) > 1:
+            errors = [error._replace(looks=looks) for error in self._scatter(old, new, paired)]
+            if self.unrepeated:  # all the comparisons on one launch share its luck
+                errors.append(Error(2 * LAUNCH_SPREAD**2))
+            change = statistics.student(change.value, errors, bias)
         return change.map((lambda gap: max(0.0, 1 + gap)) if linear else statistics.exp)
+
+    def _scatter(self, old: np.ndarray, new: np.ndarray, paired: bool) -> list[Error]:
+        if paired:
+            return [statistics.scatter(new - old)]
+        if self.unrepeated:
+            # Runs in a row may wander together, so their mean is known no better than one run.
+            return [Error(float(arm.var(ddof=1)), len(arm) - 1) for arm in (old, new)]
+        return statistics.welch(statistics.scatter(old), statistics.scatter(new))
 
 
 def design_of(
@@ -108,6 +118,11 @@ def allowance() -> float:
     """The ratio that two identical arms of one launch each stay below, 95% of the time."""
     interval = statistics.normal(0, math.sqrt(2) * LAUNCH_SPREAD).interval
     return math.exp(interval[1]) if interval else math.inf
+
+
+def _middle(values: list[float]) -> float:
+    """An arithmetic mean of several runs would lie above a single run's logarithm on average."""
+    return geometric_mean(values) if len(values) > 1 and min(values) > 0 else fmean(values)
 
 
 def _order(off: Sequence[Result], on: Sequence[Result]) -> tuple[list[int], list[int]] | None:

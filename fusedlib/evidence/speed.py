@@ -71,7 +71,7 @@ def speed_verdict(
         raise InputError(f"paired: the arms have {len(off)} and {len(on)} runs, not equal counts")
 
     design = design_of(off, on, off_again, paired=paired, rotated=rotated)
-    ratios = {key: ratio for key in _judged([*off, *on]) if (ratio := design.ratio(key))}
+    ratios = {key: ratio for key in _judged([*off, *on]) if (ratio := design.ratio(key, looks))}
     if primary is not None and primary not in ratios:
         raise InputError(f"primary: {primary!r} is not among {', '.join(ratios) or 'no metrics'}")
     if not ratios:
@@ -87,8 +87,7 @@ def speed_verdict(
         for key, ratio in ratios.items()
         if key == primary or key not in _UNGUARDED or _RATES[0] not in ratios
     }
-    # The comparisons of one launch share its luck, which is nearly all of their error.
-    found = findings(changes, primary, 1 if design.unrepeated else looks)
+    found = findings(changes, primary)
     metrics = _metrics(off, on, ratios, found, primary)
     reasons = [*_describe(metrics, primary), *_unstreamed([*off, *on])]
     alarm = None if differences else _alarm(metrics, changes)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -35,28 +36,56 @@ class Estimate:
         return Estimate(rising(self.value), interval, inner, self.p)
 
 
-def mean(samples: Sequence[float] | np.ndarray, unseen: float = 0, bias: float = 0) -> Estimate:
-    """The mean with Student's interval, tested against 0.
+class Error(NamedTuple):
+    """One of an estimate's independent errors."""
 
-    unseen: the variance of an error that all the samples share, so that their scatter hides it.
-    bias: the most that a systematic error, such as rounding, can have moved the mean.
+    variance: float
+    freedom: float = math.inf
+    looks: int = 1
+    """How many comparisons that are read together each have an error like it. They share the p."""
+
+    def reach(self, level: float) -> float:
+        """The size that it exceeds, either way, with this probability."""
+        return -float(special.stdtrit(self.freedom, level / 2)) * math.sqrt(self.variance)
+
+
+def scatter(samples: Sequence[float] | np.ndarray) -> Error:
+    """The error of the mean of independent samples."""
+    return Error(float(np.var(samples, ddof=1)) / len(samples), len(samples) - 1)
+
+
+def welch(first: Error, second: Error) -> list[Error]:
+    """The errors of a difference of means, as one with Satterthwaite's degrees of freedom.
+
+    They stay apart if one mean has under 4 samples and the other more: Welch's test then errs in
+    up to twice its share of studies.
     """
-    if len(samples) < 2:
-        return Estimate(float(samples[0]))
-    return _student(float(np.mean(samples)), [_scatter(samples), (unseen, math.inf)], bias)
+    total = first.variance + second.variance
+    if not total or (first.freedom != second.freedom and min(first.freedom, second.freedom) < 3):
+        return [first, second]
+    doubt = sum((part.variance / total) ** 2 / part.freedom for part in (first, second))
+    return [Error(total, 1 / doubt)]
 
 
-def welch(
-    first: Sequence[float] | np.ndarray,
-    second: Sequence[float] | np.ndarray,
-    unseen: float = 0,
-    bias: float = 0,
-) -> Estimate:
-    """The first mean less the second, for independent samples of unequal spread. See `mean`."""
-    difference = float(np.mean(first) - np.mean(second))
-    if min(len(first), len(second)) < 2:
-        return Estimate(difference)
-    return _student(difference, [_scatter(first), _scatter(second), (unseen, math.inf)], bias)
+def student(value: float, errors: Sequence[Error], bias: float = 0) -> Estimate:
+    """A value with its intervals, tested against 0.
+
+    Each error is scaled by its own Student's quantile before they are summed (Banerjee), so a
+    variance from few samples stays in doubt even when it is small beside the others.
+    bias: the most that a systematic error, such as rounding, can have moved the value.
+    """
+    errors = [error for error in errors if error.variance]
+    outer, inner = (
+        math.hypot(*(error.reach(level) for error in errors)) + bias for level in (ALPHA, 2 * ALPHA)
+    )
+    p = _p_value(max(0.0, abs(value) - bias), errors)
+    return Estimate(value, (value - outer, value + outer), (value - inner, value + inner), p)
+
+
+def mean(samples: Sequence[float] | np.ndarray) -> Estimate:
+    """The mean with Student's interval, tested against 0."""
+    value = float(np.mean(samples))
+    return student(value, [scatter(samples)]) if len(samples) > 1 else Estimate(value)
 
 
 def trend(samples: np.ndarray) -> float:
@@ -66,7 +95,7 @@ def trend(samples: np.ndarray) -> float:
     time = np.arange(n) - (n - 1) / 2
     slope = float(time @ samples / (time @ time))
     variance = float(np.var(samples - slope * time, ddof=2) / (time @ time))
-    return slope if (_student(slope, [(variance, n - 2)]).p or 0) < 4 * ALPHA else 0.0
+    return slope if (student(slope, [Error(variance, n - 2)]).p or 0) < 4 * ALPHA else 0.0
 
 
 def paired_ratio(top: Sequence[float], bottom: Sequence[float]) -> Estimate:
@@ -115,7 +144,7 @@ def fisher(off: int, on: int, problems: int) -> float:
 
 def normal(value: float, error: float) -> Estimate:
     """A value with a known standard error, tested against 0."""
-    return _student(value, [(error**2, math.inf)])
+    return student(value, [Error(error**2)])
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -149,22 +178,19 @@ def exp(value: float) -> float:
     return math.exp(min(value, 700))
 
 
-def _scatter(samples: Sequence[float] | np.ndarray) -> tuple[float, float]:
-    """The variance of the samples' mean, and its degrees of freedom."""
-    return float(np.var(samples, ddof=1)) / len(samples), len(samples) - 1
-
-
-def _student(value: float, errors: Sequence[tuple[float, float]], bias: float = 0) -> Estimate:
-    """`errors` are independent, each a variance with its degrees of freedom (Satterthwaite)."""
-    variance = sum(part for part, _ in errors)
-    doubt = sum((part / variance) ** 2 / freedom for part, freedom in errors if part)
-    error, freedom = math.sqrt(variance), 1 / doubt if doubt else math.inf
-    outer, inner = (
-        float(special.stdtrit(freedom, 1 - tail) * error + bias) for tail in (ALPHA / 2, ALPHA)
-    )
-    least = max(0.0, abs(value) - bias)
-    p = 2 * float(special.stdtr(freedom, -least / error)) if error else float(least == 0)
-    return Estimate(value, (value - outer, value + outer), (value - inner, value + inner), p)
+def _p_value(size: float, errors: Sequence[Error]) -> float:
+    """The level at which the errors together reach `size`."""
+    if not (size and errors):
+        return float(size == 0)
+    if len(errors) == 1:
+        ((variance, freedom, looks),) = errors
+        return min(1.0, 2 * looks * float(special.stdtr(freedom, -size / math.sqrt(variance))))
+    low, high = -100.0, 0.0  # logarithms
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        reach = math.hypot(*(error.reach(math.exp(middle) / error.looks) for error in errors))
+        low, high = (middle, high) if reach > size else (low, middle)
+    return math.exp(high)
 
 
 def _logs(samples: Sequence[float]) -> np.ndarray:

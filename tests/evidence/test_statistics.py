@@ -13,11 +13,16 @@ ON = [1018, 1027, 1016, 1035, 1009, 1020]
 AGAIN = [1004, 1006, 1001, 1015, 991, 1002]
 
 
+def unpaired(first, second):
+    errors = statistics.welch(statistics.scatter(first), statistics.scatter(second))
+    return statistics.student(np.mean(first) - np.mean(second), errors)
+
+
 def test_pairing_sharpens_a_gain():
     paired = statistics.paired_ratio(ON, OFF)
     assert (paired.value, *paired.interval) == approx((1.01730, 1.01382, 1.02079), abs=1e-5)
     assert paired.p == approx(5.06e-5, rel=1e-2)
-    assert statistics.welch(np.log(ON), np.log(OFF)).p == approx(0.0188, abs=1e-4)
+    assert unpaired(np.log(ON), np.log(OFF)).p == approx(0.0188, abs=1e-4)
 
 
 def test_off_against_off_holds_one():
@@ -31,13 +36,19 @@ def test_welch_equals_scipy_on_arms_of_unequal_size_and_spread():
     rng = np.random.default_rng(0)
     first, second = rng.normal(1, 3, 4), rng.normal(0, 1, 9)
     expected = stats.ttest_ind(first, second, equal_var=False)
-    found = statistics.welch(first, second)
+    found = unpaired(first, second)
     assert (found.p, *found.interval) == approx((expected.pvalue, *expected.confidence_interval()))
+
+
+def test_two_samples_stay_in_doubt_beside_a_larger_error():
+    errors = [statistics.Error(0.1**2, 1), statistics.Error(1)]
+    reach = math.hypot(0.1 * stats.t.ppf(0.975, 1), stats.norm.ppf(0.975))
+    found = statistics.student(reach, errors)
+    assert (found.p, *found.interval) == approx((0.05, 0, 2 * reach), abs=1e-5)
 
 
 def test_one_sample_gives_no_interval():
     assert statistics.paired_ratio([2], [1]).interval is None
-    assert statistics.welch([2, 3], [1]).interval is None
     assert statistics.median([2]).interval is None
 
 
