@@ -27,8 +27,17 @@ def is_local(source: str) -> bool:
 
 
 def read_config(source: str) -> dict[str, Any]:
-    """The fields of its config.json, as they are written."""
+    """The fields of its config.json. ModelOpt may keep the quantisation in a file beside it."""
     file = _carried(source) or _find(source)
+    fields, beside = _read_fields(file), file.with_name("hf_quant_config.json")
+    if file.name == "config.json" and beside.exists() and not fields.get("quantization_config"):
+        recipe = _read_fields(beside).get("quantization")
+        recipe = recipe if isinstance(recipe, dict) else {}
+        fields["quantization_config"] = {"quant_method": "modelopt", **recipe}
+    return fields
+
+
+def _read_fields(file: Path) -> dict[str, Any]:
     try:
         fields = json.loads(read_text(file))
     except (json.JSONDecodeError, RecursionError) as error:

@@ -33,7 +33,11 @@ class Fields:
         self.source = source
         self.kind, written = _language_model(written)
         self.known = known or model_types().get(self.kind) or self._unlisted(written)
+        self.listed = self.kind in model_types()
         aliases = self.known.get("aliases", {})
+        for alias, name in aliases.items():
+            if written.get(alias) and written.get(name) not in (None, written[alias]):
+                raise InputError(f"{source}: {alias} and {name} are one field, and they disagree")
         self.written = {aliases.get(name, name): value for name, value in written.items()}
 
     def has(self, name: str) -> bool:

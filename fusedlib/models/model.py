@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fusedlib.errors import InputError
 from fusedlib.models.configs import read_config
-from fusedlib.models.fields import Fields, model_types
+from fusedlib.models.fields import Fields
 
 MAX_LAYERS = 1024
 EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
@@ -127,7 +127,10 @@ class Model(Fields):
             SHARE[0]: self.get(*SHARE),
         }
         places = [{key: usual.get(key) for key in outer}, outer, given]
-        return {key: value for place in places for key, value in place.items() if value is not None}
+        found = {key: v for place in places for key, v in place.items() if v is not None}
+        if "alpha" in found and self.listed and not self.kind.startswith("hunyuan"):
+            raise InputError(f"{self.source}: transformers reads RoPE's alpha only for HunYuan")
+        return found | ({"truncate": False} if given.get("truncate", True) is None else {})
 
     @property
     def rotary_dim(self) -> int:
@@ -175,14 +178,14 @@ class Model(Fields):
 
         Most mixtures keep their router and shared experts when given none, so 0 is refused there.
         """
-        mixture = self.kind in model_types() and any(map(self.has, EXPERTS))
+        mixture = self.listed and any(map(self.has, EXPERTS))
         return self.size(*EXPERTS) if mixture else self.count(*EXPERTS)
 
     @property
     def routing(self) -> dict[str, Any]:
         """`experts`, `biased`, and the keywords of grouped_topk."""
         found = dict(self.trait("routing"))
-        if self.kind in model_types() and not any(self._routed()):
+        if self.listed and not any(self._routed()):
             raise self.lacks("mixture of experts", "each of its layers is dense")
         scale = self.number("routed_scaling_factor", "route_scale", default=1)
         experts = self.size(*EXPERTS) + self.count("zero_expert_num")  # LongCat's idle experts
@@ -219,6 +222,9 @@ class Model(Fields):
     def layers(self) -> list[Layer]:
         self.trait("layers")
         slides = self.get("sliding_window") and self.get("use_sliding_window") is not False
+        own_rule = self.has("layer_types") and self.has("use_sliding_window")
+        if slides and own_rule and not self._layer_types():
+            raise InputError(f"{self.source}: layer_types must say which of its layers slide")
         usual = "sliding_attention" if slides else "full_attention"
         kinds = self._layer_types() or [usual] * self.size("num_hidden_layers")
         for kind in kinds:
@@ -266,7 +272,9 @@ class Model(Fields):
         first = self.count("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
         step = self.count("decoder_sparse_step", "interleave_moe_layer_step") or 1
         dense = set(self._listed("mlp_only_layers"))
-        return [i >= first and (i + 1) % step == 0 and i not in dense for i in range(count)]
+        end = "moe_layer_end_index"
+        last = count if self.get(end) in (None, -1) else self.count(end)
+        return [first <= i <= last and (i + 1) % step == 0 and i not in dense for i in range(count)]
 
     def _each_layer(self, name: str) -> list[Any]:
         kinds, count = self._listed(name), self.size("num_hidden_layers")

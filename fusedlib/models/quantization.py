@@ -18,15 +18,20 @@ class Quantization(NamedTuple):
     """tensor, channel or block (128 x 128) for the FP8 layouts that `fl.Weight` holds."""
     itemsize: float
     """Bytes a weight, with its share of the scales."""
-    skipped: re.Pattern[str]
+    skipped: re.Pattern[str] | None
+    """The linear layers that it leaves. None if the recipe lists those that it takes instead."""
 
     def covers(self, module: str) -> bool:
+        if self.skipped is None:
+            raise InputError("quantization_config: fusedlib reads no other targets than Linear")
         return not self.skipped.match(module)
 
 
 def quantization(config: Mapping[str, Any], source: str) -> Quantization | None:
     """None for a model whose weights are all in its dtype."""
-    if not (recipe := config.get("quantization_config")):
+    text = config.get("text_config")
+    inner = text.get("quantization_config") if isinstance(text, Mapping) else None
+    if not (recipe := config.get("quantization_config") or inner):
         return None
     try:
         method = recipe.get("quant_method")
@@ -71,8 +76,11 @@ def _grouped(kind: str, bits: int, group: int | None) -> tuple[str, None, float]
     return f"{kind}{bits}", None, bits / 8 + (2 / group if group and group > 0 else 0)
 
 
-def _skipped(recipe: Mapping[str, Any]) -> re.Pattern[str]:
+def _skipped(recipe: Mapping[str, Any]) -> re.Pattern[str] | None:
     """An entry is a regular expression after "re:", or a glob for a run of a name's parts."""
+    groups = (recipe.get("config_groups") or {}).values()
+    if groups and all("Linear" not in group.get("targets", ["Linear"]) for group in groups):
+        return None
     keys = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
     entries = (e.replace("language_model.", "") for key in keys for e in recipe.get(key) or ())
     parts = [

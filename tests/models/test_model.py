@@ -224,11 +224,36 @@ def test_a_mixture_of_one_expert_is_not_a_dense_model():
         ("deepseek_v3", {"q_lora_rank": 0}, "projections", "q_lora_rank must be"),
         ("deepseek_v3", {"kv_lora_rank": 0}, "projections", "kv_lora_rank must be"),
         ("granite", {"head_dim": 0}, "projections", "head_dim must be"),
+        ("mixtral", {"num_experts": 6, "num_local_experts": 10}, "routing", "they disagree"),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 64}, "layers", "layers slide"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 8.0}}, "rope", "only for HunYuan"),
     ],
 )
-def test_a_count_that_leaves_a_part_empty_is_refused(kind, fields, part, cause):
+def test_fields_that_transformers_takes_otherwise_are_refused(kind, fields, part, cause):
     with pytest.raises(InputError, match=cause):
         getattr(Model({"model_type": kind, **fields}), part)
+
+
+def test_layers_past_the_last_routed_one_are_dense():
+    fields = {"model_type": "ernie4_5_moe", "num_hidden_layers": 4, "moe_layer_end_index": 2}
+    assert [layer.routed for layer in Model(fields).layers] == [False, True, True, False]
+
+
+def test_a_quantisation_counts_wherever_the_checkpoint_states_it(tmp_path):
+    text, fp8 = {"model_type": "qwen3_5_text"}, {"quantization_config": {"quant_method": "fp8"}}
+    wanted = step_bytes(Model(text | fp8), 1, 1)
+    assert wanted != step_bytes(Model(text), 1, 1)
+    assert step_bytes(Model({"model_type": "qwen3_5", "text_config": text | fp8}), 1, 1) == wanted
+    (tmp_path / "config.json").write_text(json.dumps(text))
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert step_bytes(Model(str(tmp_path)), 1, 1) == wanted
+
+
+def test_a_recipe_for_some_layers_does_not_count_for_all():
+    fields = read_config("Qwen3-14B-FP8-dynamic")
+    fields["quantization_config"]["config_groups"]["group_0"]["targets"] = ["re:.*down_proj"]
+    with pytest.raises(InputError, match="no other targets than Linear"):
+        step_bytes(Model(fields), 1, 1)
 
 
 @pytest.mark.parametrize("skipped", ["model.layers.*.self_attn", "re:.*self_attn", "self_attn"])

@@ -30,6 +30,7 @@ TINY = {
     "n_shared_experts": 2, "num_shared_experts": 2, "moe_num_shared_experts": 2,
     "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7, "route_scale": 1.7,
     "first_k_dense_replace": 1, "num_dense_layers": 1, "moe_layer_start_index": 1,
+    "moe_layer_end_index": 4,
     "decoder_sparse_step": 2, "interleave_moe_layer_step": 2, "mlp_only_layers": [1],
     "kv_lora_rank": 48, "q_lora_rank": 56, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8,
     "v_head_dim": 20, "sliding_window": 16,
