@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fusedlib.errors import InputError
+from fusedlib.evidence.design import allowance
 from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.model_records import Subject
 from fusedlib.evidence.run import Run
@@ -13,6 +14,8 @@ from fusedlib.evidence.summary import Summary
 from fusedlib.evidence.timings import LOSS, ratio, subject
 
 Finding = Literal["slower", "faster", "same", "unresolved", "only in A", "only in B"]
+_FEWEST = 3
+"""Of two rounds each, one run's times both lie above the other's in one comparison of six."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ def compare(a: Run, b: Run, tolerance: float = LOSS) -> Comparison:
 
 def _times(run: Run) -> Iterator[tuple[str, Estimate]]:
     def timed(what: str, samples: Sequence[float] | None) -> list[tuple[str, Estimate]]:
-        return [(what, median(samples))] if samples and not run.environment.interpreted else []
+        if not samples or run.environment.interpreted:
+            return []
+        time = median(samples)
+        return [(what, time if len(samples) >= _FEWEST else Estimate(time.value))]
 
     for timing in run.bench.timings if run.bench else []:
         case, mode = run.case_name(timing.case), timing.mode.replace("_", " ")
@@ -81,7 +87,15 @@ def _times(run: Run) -> Iterator[tuple[str, Estimate]]:
         cap = serving.settings.get("max_concurrency")
         load = serving.workload + (f" at concurrency {cap:g}" if cap else "")
         what = f"{_model(serving.subject)}, serving {load}, per output token"
-        yield from timed(what, [1e6 / rate for rate in rates if rate > 0])
+        launches = {result.get("launch") for result in serving.runs.get("on", [])}
+        for _, time in timed(what, [1e6 / rate for rate in rates if rate > 0]):
+            yield what, _of_one_launch(time) if len(launches - {None}) == 1 else time
+
+
+def _of_one_launch(time: Estimate) -> Estimate:
+    """The time with half the allowance between two launches, whose luck its rounds all share."""
+    half, ends = allowance() ** 0.5, time.interval
+    return Estimate(time.value, ends and (ends[0] / half, ends[1] * half))
 
 
 def _model(about: Subject) -> str:

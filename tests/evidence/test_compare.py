@@ -73,3 +73,18 @@ def test_another_dtype_or_cut_of_the_model_is_not_the_same_measurement():
     for a, b in ((cut(4), cut(8)), (BASE, replace(BASE, setup="float32"))):
         with pytest.raises(InputError, match="no measurement in common"):
             compare(a, b)
+
+
+def test_one_launch_or_two_rounds_a_side_prove_no_small_change():
+    def served(gain, launches):
+        record = serving(gain)
+        on = [
+            result | {"launch": n} for result, n in zip(record.runs["on"], launches, strict=False)
+        ]
+        return run(serving=[replace(record, runs={"off": on, "on": on})])
+
+    def finding(gain, launches):
+        return compare(served(1, launches), served(gain, launches)).pairs[0].finding
+
+    assert finding(0.93, [1] * 6) == finding(0.93, [1, 2]) == "unresolved"
+    assert finding(0.93, range(6)) == finding(0.8, [1] * 6) == "slower"

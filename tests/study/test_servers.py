@@ -5,9 +5,11 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -244,6 +246,19 @@ def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
     assert load_run(tmp_path / "run.json").serving[0].runs["on"]
 
 
+def test_a_server_ends_with_a_study_that_is_killed_outright(mock, tmp_path):
+    code = "import os, sys; from fusedlib.study.serving.server import Secrets, Server"
+    code += "; Server('on', sys.argv[1], Secrets()).start(); os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", code, mock()], check=False).returncode == -9
+    pids, deadline = (tmp_path / "pids").read_text().split(), time.monotonic() + 10
+    os.kill(int(pids[-1]), signal.SIGKILL)  # the worker that left its server's process group
+    for pid in map(int, pids):
+        with suppress(psutil.NoSuchProcess):
+            while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+
+
 def test_a_server_that_ignores_the_request_to_stop_is_killed(mock, compare, monkeypatch):
     monkeypatch.setattr("fusedlib.study.serving.server._GRACE_SECONDS", 0.5)
     assert compare(mock(), mock("--fault", "stubborn"), rounds=1).serving
@@ -350,6 +365,11 @@ def test_bad_input_is_refused_before_any_launch(mock, compare, tmp_path, changes
 def test_servers_of_different_models_are_refused(mock, compare):
     with pytest.raises(InputError, match="differ in model"):
         compare(mock(), mock("--model", "other"))
+
+
+@pytest.mark.parametrize("path", ["~bob/m", "../../home/bob/m"])
+def test_a_relative_path_names_no_user(path):
+    assert harmless(f"vllm serve {path}") == "vllm serve .../m"
 
 
 @pytest.mark.parametrize("key", ["--abc", "a.sh", "vllm", "1"])

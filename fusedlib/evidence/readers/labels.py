@@ -20,6 +20,11 @@ _WORDS: dict[Arm, frozenset[str]] = {
     "off": _NEGATIONS | _BRANCHES | _set("baseline base unfused unpatched old original stock"),
     "on": _set("with post after enable enabled on fused patched pr new feat optimized optimised"),
 }
+_KIN: dict[Arm, frozenset[str]] = {
+    "off": _set("reference ref older parent previous prior legacy vanilla default control naive"),
+    "on": _set("our ours my mine proposed candidate newer follow followup improved"),
+}
+"""Words too weak to name an arm, but strong enough to keep a label from being the other one."""
 _CHANGE = _set("this the my our change changes patch fusion fusions kernel kernels branch")
 _FILLERS = _CHANGE | _set("result results arm")
 _LEADS: dict[str, Arm] = {"without": "off", "no": "off", "before": "off"}
@@ -35,6 +40,8 @@ _GPU = re.compile(
     r"(?:\b|(?<=\dx))(?:[AHV]100|[AH]800|G?[BH][23]00|H20|A10G?|L40S?|MI\d{3}[AX]?)\b",
     re.IGNORECASE,
 )
+_GPU_COUNT = re.compile(rf"(\d{{1,4}}) ?[x\xd7] ?(?:{_GPU.pattern})", re.IGNORECASE)
+_SETTING = re.compile(r"(?<!seed)= ?(\d+)", re.IGNORECASE)
 _UNDOING = re.compile(r"revert|remov|disabling|undo|rollback", re.IGNORECASE)
 _REPEAT = re.compile(
     r"(?<![^\W_])(?:run|round|trial|rep(?:eat)?|iter(?:ation)?|pair)[\W_]*(\d{1,6})(?!\d)"
@@ -100,6 +107,12 @@ def _rank(label: str) -> int:
     return 3 if arm_of(label) else 2 if _leaning(label) else int(bool(mentions))
 
 
+def negates(title: str) -> bool:
+    """Whether "on" under this column title would mean off, as under "disable_fusion"."""
+    words = set(_words(title))
+    return bool(words & {"disable", "disabled", "no", "skip", "without"}) and "/" not in title
+
+
 def names_arm(label: str) -> bool:
     return _rank(label) >= 2
 
@@ -132,7 +145,7 @@ def arms_of(labels: Collection[str]) -> tuple[dict[str, Arm], str]:
     own = set(words[rest[0]])
     # A branch may be older or newer than a release, and "fused v2" is no baseline of "fused".
     release = (own <= {"v", "vllm", "sglang"} or own & _RELEASES) and _BRANCHES & set(words[known])
-    akin = own & (_WORDS[arm] if arm_of(known) else _WORDS[arm] - shared)
+    akin = own & ((_WORDS[arm] | _KIN[arm]) - (set() if arm_of(known) else shared))
     if release or (akin and _before_remark(rest[0]) != OTHER[arm]):
         return named, ""
     return named | dict.fromkeys(rest, OTHER[arm]), rest[0]
@@ -145,6 +158,8 @@ def _agreeing(labels: list[tuple[str, ...]]) -> int:
 
 def are_repeats(labels: Collection[str]) -> bool:
     """Whether the labels are the same but for a date, or a run number that counts from 0 or 1."""
+    if len({tuple(_SETTING.findall(bare(label))) for label in labels}) > 1:  # as in "FUSE=0"
+        return False
     distinct = {" ".join(re.findall(r"[^\W_]+(?:\.\d+)*", bare(label).lower())) for label in labels}
     counted = [re.fullmatch(r"(.*[^v\d. ]|) ?(\d{1,4})", label) for label in distinct]
     numbers = {int(match[2]) for match in counted if match}
@@ -172,6 +187,7 @@ def settings_in(texts: Sequence[str]) -> dict[str, float | str]:
     for text in texts:
         found |= {key.lower(): value for key, value in _SIZE.findall(text[:200])}
         found |= {"gpu": gpu[0].upper()} if (gpu := _GPU.search(text[:200])) else {}
+        found |= {"gpus": count[1]} if (count := _GPU_COUNT.search(text[:200])) else {}
         found |= {"model_id": model} if (model := model_in(text)) else {}
     return found
 

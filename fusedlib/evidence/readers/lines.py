@@ -28,6 +28,8 @@ _PREFIX = re.compile(
     r"|[\w.-]+[-_]\d+ +\|(?= \||$| [^|\d][^|]*$)))*"
 )
 _NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|\*\*|`|[\u200b\u200e\u200f\ufeff\x00\x1a]|<br ?/?>")
+_RAISED = re.compile(r"(?<=\d)(?=[\xb2\xb3\xb9\u2070-\u2089\u2460-\u2473])")
+"""A footnote or a power, which normalising would make one more digit of the number before it."""
 _PLAIN = str.maketrans("\u2212│┃\u201c\u201d", '-||""')
 
 
@@ -60,6 +62,7 @@ def lines(text: str) -> Iterator[tuple[int, Any]]:
                     f"line {number}: longer than the limit of {MAX_WIDTH:,} characters"
                 )
             line = learnt.sub("", text[start:end].rstrip("\n").replace("\n", " "))
+            line = _RAISED.sub("^", line)
             line = _NOISE.sub("", unicodedata.normalize("NFKC", line).translate(_PLAIN))
             value = _PREFIX.sub("", line, count=1).rstrip(" ")
         yield number, value

@@ -135,7 +135,8 @@ def split_title(title: str) -> tuple[Name | None, str]:
     if (name := metric(title)) or len(title) > _LONGEST:
         return name, "" if name else title
     words = re.findall(r"[^\s()\[\]_:]+", title)
-    if {"k", "K", "M", "1000"} & set(words) and "/" in title:  # "k tok/s" is another unit
+    scaled = {"k", "K", "M", "1000"} & set(words) and "/" in title
+    if scaled or re.search(r"(?:/|per) ?(?:ms|min|minute|h|hr|hour)\b", title):  # another unit
         return None, title
     for size in range(1, min(len(words), 9)):
         for start in range(len(words) - size + 1):

@@ -35,6 +35,8 @@ Row = tuple[int, list[str]]
 _COMPUTED = re.compile(
     r"\b(?:diff(?:erence)?|change|delta|ratio|gain|improvement|vs|std\w*|sd|error)\b|[δ∆%±]|speed.?up"
 )
+_DIFFERENCE = re.compile(r"(?i)reduction|savings?|saved|increase|decrease|drop|overhead")
+"""Beside a metric, as in "TTFT reduction (ms)". Alone, each could name a kernel."""
 _CLAIM = re.compile(r"([0-9]{1,6}\.[0-9]{1,6}) ?[x\xd7]?")
 _NOT_READ = {
     "computed": "is computed from the others",
@@ -119,7 +121,9 @@ def _is_setting(name: Name) -> bool:
 
 
 def _is_computed(title: str) -> bool:
-    rest = split_title(title)[1]
+    name, rest = split_title(title)
+    if name and _DIFFERENCE.fullmatch(rest):
+        return True
     return bool(_COMPUTED.search(rest[:200].lower().replace("_", " "))) and not (
         labels.names_arm(rest) and not re.search(r"(?i)[δ∆]|(?<!\()%|vs|speed|std", rest)
     )
@@ -226,7 +230,7 @@ def _figures(
             continue
         merged |= {i: row[i] for i in (*texts, *sized) if row[i]}
         settings = tuple((_setting(header[i]), merged[i]) for i in sized if i in merged)
-        words = {i: merged[i] for i in texts if i in merged}
+        words = {i: _under(header[i], merged[i]) for i in texts if i in merged}
         of_row, words = _row_metric(words, whole=named_rows)
         for i in valued:
             name, title = split_title(header[i])
@@ -253,6 +257,10 @@ def _figures(
             sizes = ((_setting(header[0] or "column"), title),) if is_number(title) else ()
             title = "" if sizes or title.lower() in ("value", "result") else title
             yield Figure(line, i, name, cell, (*own.values(), title), settings + sizes, across)
+
+
+def _under(title: str, cell: str) -> str:
+    return f"{title} {cell}" if labels.negates(title) and labels.arm_of(cell) else cell
 
 
 def _is_summary(cell: str) -> bool:

@@ -143,4 +143,6 @@ def _skeleton(text: str) -> str:
 
 
 def _path(word: str) -> str:
+    if re.match(r"\.\./\.\./|~\w", word):  # it may lead through a home folder, or name its owner
+        word = f"/home/{word.lstrip('./~')}"
     return without_paths(word.replace(" ", "_") if word.startswith("/") else word)

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -69,6 +69,7 @@ class Server:
         *_, switched = re.findall(rf"""{FUSIONS_VARIABLE}=["']?(\w*)""", inherited + target)
         self._needs_plugin = bool(calls or (self.launched and switched))
         self._process: subprocess.Popen[bytes] | None = None
+        self._watching = ExitStack()
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         url = URL()
         if self.launched:
@@ -169,6 +170,7 @@ class Server:
             self._wait(_GRACE_SECONDS)
         finally:
             self._signal(process, signal.SIGKILL)
+            self._watching.close()
             process.wait()
             self._wait(_GRACE_SECONDS)  # a GPU's memory is free only once its process is gone
             self._reader.join(1)
@@ -204,6 +206,12 @@ class Server:
             self._counts.cleanup()
             why = f"{self.arm}: the server cannot start: {error.filename}: {error.strerror}"
             raise InputError(self.secrets.hide(why)) from None
+        watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", f"read _; kill -s TERM -- -{self._process.pid}"],
+            stdin=subprocess.PIPE,  # it closes when this process dies, even by SIGKILL
+            start_new_session=True,
+        )
+        self._watching.callback(self._watching.enter_context(watchdog).kill)
         self._reader = threading.Thread(target=self._read, args=(self._process.stdout, log))
         self._reader.daemon = True
         self._reader.start()

@@ -84,6 +84,11 @@ def test_different_variants_are_never_pooled_as_repeats():
         ("fused", "fused v2"),
         ("no graphs", "with chunked prefill"),
         ("main", "last release"),
+        ("main", "parent commit"),
+        ("baseline", "reference"),
+        ("fused", "ours"),
+        ("PR", "follow-up"),
+        ("DISABLE_FUSION=1", "DISABLE_FUSION=0"),
         ("skip_fusion on", "skip_fusion off"),
         ("v0.35", "v0.36", "PR"),
         ("baseline", "block 64", "block 128"),
@@ -167,9 +172,15 @@ def test_before_and_after_undoing_a_change_are_a_question(undone):
         audit(table(f"before {undone}", f"after {undone}"))
 
 
+def test_on_is_no_arm_under_a_title_that_negates_it():
+    with pytest.raises(InputError, match="cannot be told apart"):
+        audit("disable_fusion,output_throughput\non,1000\noff,800\n")
+
+
 def test_arms_on_different_gpus_are_not_comparable():
     rows = "arm,GPU,output_throughput\noff,{},1000\non,8xH100,2000\n"
     assert audit(rows.format("8xA100")).speed.verdict == "not comparable"
+    assert audit(rows.format("4xH100")).speed.verdict == "not comparable"
     assert audit(rows.format("8xH100")).speed.verdict == "inconclusive"
 
 

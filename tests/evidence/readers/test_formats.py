@@ -196,3 +196,15 @@ def test_lm_eval_tables_give_both_filters_of_one_task(table):
     scores = {name: (s.accuracy, s.stderr) for name, s in result.scores.items()}
     assert scores == {"flexible-extract": (0.5, 0.01), "strict-match": (0.25, None)}
     assert result.settings == {"task": "gsm8k", "n-shot": 5}
+
+
+def test_a_footnote_is_no_digit():
+    with pytest.raises(InputError, match="line 3: output_throughput is '800"):
+        audit("arm,tok/s\nmain,1000\nPR,800\u00b9\n")
+
+
+@pytest.mark.parametrize("title", ["TTFT reduction (ms)", "Throughput (tok/min)"])
+def test_a_difference_or_another_unit_is_not_the_metric(title):
+    found = audit(f"arm,TPOT (ms),{title}\nmain,10,5\nPR,10,50\n")
+    assert [list(c.verdict.metrics) for c in found.comparisons] == [["mean_tpot_ms"]]
+    assert title in found.notes[0]
