@@ -26,6 +26,7 @@ _WORKLOAD = (
 _PRINTED = 0.005  # half the last digit of a printed block
 _NEGLIGIBLE = 0.001  # above what rounding does to a total that is recovered from rates
 _LARGEST = 1e15
+_ROOM = 50  # last digits: over so many, runs seldom coincide by chance
 
 
 class _Recipe(NamedTuple):
@@ -152,8 +153,18 @@ def faults(runs: Sequence[Result], arm: str) -> Iterator[str]:
             yield f"Impossible figures in {name}: {fault}."
     marks = [(figure(run, "duration"), figure(run, "mean_ttft_ms")) for run in runs]
     timed = [mark for mark in marks if all(mark)]
-    if len(set(timed)) < len(timed) or (len(runs) > 1 and all(run == runs[0] for run in runs)):
+    if len(set(timed)) < len(timed) or _copied(runs):
         yield f"The {arm} arm holds one run more than once, which would fake a narrow interval."
+
+
+def _copied(runs: Sequence[Result]) -> bool:
+    """Whether the runs are all alike, or half are copies though the digits leave room to differ."""
+    distinct = len(set(map(repr, runs)))
+    if not runs or 2 * distinct > len(runs):
+        return False
+    columns = {key: got for key in runs[0] if (got := figures(runs, key))}
+    room = (max(got) - min(got) > _ROOM * resolution(runs, key) for key, got in columns.items())
+    return distinct == 1 or any(room)
 
 
 def _wrong_rates(run: Result) -> Iterator[str]:

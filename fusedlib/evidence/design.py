@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from statistics import fmean, geometric_mean
+from typing import Any
 
 import numpy as np
 
@@ -87,14 +88,13 @@ def design_of(
     """Read the design from the runs' "launch" and "date", which overrule `paired`."""
     singly = [[run] for run in off], [[run] for run in on]
     order = _order(off, on)
-    adjacent = order is None or all(abs(a - b) == 1 for a, b in zip(*order, strict=False))
-    paired = paired and adjacent
+    paired = paired and _adjacent(off, on)
     lead = fmean(np.sign(np.subtract(*order))) if order and paired else 1
     lag = 0 if rotated else abs(lead) / 2
 
     shared, why = None, ""
-    if all("launch" in run for run in (*off, *on)):
-        shared = [_grouped(arm, [run["launch"] for run in arm]) for arm in (off, on)]
+    if any("launch" in run for run in (*off, *on)):
+        shared = [_grouped(arm, _launches(arm)) for arm in (off, on)]
         why = "One launch served every run of an arm"
         if len(shared[0]) == len(off) > 1 and len(shared[1]) == len(on) > 1:
             if paired and off_again:  # a launch of its own, so it sharpens the baseline
@@ -125,12 +125,31 @@ def _middle(values: list[float]) -> float:
     return geometric_mean(values) if len(values) > 1 and min(values) > 0 else fmean(values)
 
 
+def _launches(arm: Sequence[Result]) -> list[object]:
+    """A run that names no launch is not shown to have had one of its own."""
+    named = next((run["launch"] for run in arm if "launch" in run), None)
+    return [run.get("launch", named) for run in arm]
+
+
+def _dates(runs: Sequence[Result]) -> list[Any]:
+    """As numbers if all that are given are numbers, else as text. A missing one is None."""
+    texts = [None if run.get("date") in (None, "") else str(run["date"]) for run in runs]
+    numbers = [figure(run, "date") for run in runs]
+    return numbers if numbers.count(None) == texts.count(None) else texts
+
+
+def _adjacent(off: Sequence[Result], on: Sequence[Result]) -> bool:
+    """Whether the dates allow that no other pair's run came between the two of a pair."""
+    dates = _dates([*off, *on])
+    pairs = zip(dates[: len(off)], dates[len(off) :], strict=True)
+    spans = sorted(sorted(pair) for pair in pairs if None not in pair)
+    return all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+
 def _order(off: Sequence[Result], on: Sequence[Result]) -> tuple[list[int], list[int]] | None:
     """Each run's place in time, if every run has a date of its own."""
-    runs = [*off, *on]
-    numbers = [figure(run, "date") for run in runs]
-    dates = [str(run.get("date") or "") for run in runs] if None in numbers else numbers
-    if "" in dates or len(set(dates)) < len(dates):
+    dates = _dates([*off, *on])
+    if None in dates or len(set(dates)) < len(dates):
         return None
     places = np.argsort(np.argsort(np.array(dates))).tolist()
     return places[: len(off)], places[len(off) :]

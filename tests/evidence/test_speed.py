@@ -333,3 +333,28 @@ def test_verdicts_load_neither_torch_nor_scipy_stats():
         "print(sorted({'torch', 'scipy.stats'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("key", "marks"),
+    [
+        ("date", [0] * 6 + [1] * 6),
+        ("date", [None, *range(1, 12)]),
+        ("launch", [1] * 6 + [None] + [2] * 5),
+    ],
+)
+def test_coarse_or_missing_marks_still_overrule_pairing(key, marks):
+    rates = [1000.1, 1002.3, 999.2, 1001.7, 998.8, 1000.9]
+    runs = [{"output_throughput": rate * gain} for gain in (1, 1.03) for rate in rates]
+    assert speed_verdict(runs[:6], runs[6:], paired=True).verdict == "gain"
+    runs = [r if mark is None else r | {key: mark} for r, mark in zip(runs, marks, strict=True)]
+    assert speed_verdict(runs[:6], runs[6:], paired=True).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("digits", "copied"), [(2, True), (0, False)])
+def test_a_table_pasted_twice_is_no_repeat_but_rounded_runs_may_coincide(digits, copied):
+    off, on = (
+        [{"output_throughput": round(rate * gain, digits)} for rate in (100.13, 101.27, 99.41) * 2]
+        for gain in (1, 1.1)
+    )
+    assert (speed_verdict(off, on, paired=True).verdict == "not comparable") is copied
