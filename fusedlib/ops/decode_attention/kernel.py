@@ -39,9 +39,9 @@ def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
     """
     gpu = target(device)
     if pairs <= 4:  # three stages take so much shared memory that each program has its own SM
-        s = Split(64, 128, 3, 8, "after the wait", 2, 16, 112)
+        s = Split(gpu.processors // 4, 128, 3, 8, "after the wait", 2, 32, 112)
     elif pairs <= 8:
-        s = Split(32, 128, 3, 8, "itself", 1, 16, 64)
+        s = Split(gpu.processors // 8, 128, 3, 8, "itself", 1, 16, 64)
     elif pairs <= 16:
         s = Split(24, 64, 1, 4, "after the wait", 2, 32, 32)
     else:

@@ -216,7 +216,10 @@ def down_kernel(
 def gate_up_tiling(weight: Matrix, size: int, jobs: int, interleaved: bool) -> Tiling:
     if weight.scaling in LAYOUTS:
         return mxfp4_tiling(weight, size, jobs, 16 if interleaved else 32)
-    return tiling(weight, size, size == 1, jobs)._replace(release="after the wait")
+    t = tiling(weight, size, size == 1, jobs)._replace(release="after the wait")
+    if size == 8 and jobs > 32 and weight.scaling and not t.registers:
+        return t._replace(height=32, across=min(t.across, 2), held=2)  # fewer loads of the tokens
+    return t
 
 
 def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
@@ -225,7 +228,9 @@ def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
         return mxfp4_tiling(weight, size, jobs, 16, slots if size == 1 else 1)
     if size > 1:
         t = tiling(weight, size, False, jobs)  # with few jobs, more can be loaded before the wait
-        return t._replace(held=3) if jobs <= 64 and not t.registers and size == 8 else t
+        if t.registers or size > 8:
+            return t
+        return t._replace(held=3 if jobs <= 64 else t.held, down=4 if t.across == 1 else t.down)
     row_bytes = weight.depth * weight.dtype.itemsize
     slices = min((8, 4, 2, 1), key=lambda count: -row_bytes % (64 * count))
     return Tiling(1, 32, slices, slots, 1, 1, 2 if row_bytes <= 1024 else 3, "after the wait")

@@ -28,6 +28,8 @@ class RouterPlan(Plan):
     """Tokens per program, one after another."""
     lanes: int
     """Width of the vectors that hold the scores. At most 8 of them cover the experts."""
+    tile_groups: int
+    tile_out: int
 
 
 @block
@@ -83,7 +85,7 @@ def best_groups(
 ) -> tl.tensor:
     """The kept groups, one a lane. Each group is scored by its share of the warp's lanes."""
     SIZE: tl.constexpr = P.experts // P.groups
-    GROUPS: tl.constexpr = triton.next_power_of_2(P.groups)
+    GROUPS: tl.constexpr = P.tile_groups
     STEP: tl.constexpr = 4 * P.lanes // GROUPS
     group = tl.arange(0, GROUPS)[:, None]
     best = tl.full((GROUPS, STEP), WORST, tl.float32)
@@ -160,7 +162,7 @@ def grouped_topk_kernel(
         prefetch(bias_ptr, P.experts, first == 0, P)
     wait(P)
 
-    OUT: tl.constexpr = triton.next_power_of_2(P.top_k + P.shared)
+    OUT: tl.constexpr = P.tile_out
     lane = tl.arange(0, OUT)
     for i in range(P.rows):
         token = first if P.rows == 1 else tl.minimum(first + i, tokens - 1)  # repeats the last
@@ -205,6 +207,8 @@ def plan(
         renormalize=renormalize,
         rows=rows,
         lanes=triton.next_power_of_2(max(32, groups, triton.cdiv(experts, 8))),
+        tile_groups=triton.next_power_of_2(groups),
+        tile_out=triton.next_power_of_2(top_k + shared),
     )
 
 
