@@ -12,6 +12,7 @@ BILLIONS = {
     "DeepSeek-R1": 671,
     "DeepSeek-V2-Lite": 15.7,
     "GLM-4.6": 353,
+    "Granite-3.1-8B": 8.17,
     "Hunyuan-A13B": 80.9,
     "Llama-3-8B": 8.03,
     "Llama-3.1-8B-FP8": 8.03,

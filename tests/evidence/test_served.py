@@ -69,3 +69,18 @@ def test_a_batch_may_name_its_context_or_a_range():
 def test_a_bad_batch_is_refused_by_name(text):
     with pytest.raises(InputError, match=r"^batches: "):
         EngineOptions("m", [text])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"hf_token": "hf_abc"},
+        {"model_loader_extra_config": {"S3_SECRET": "abc"}},
+        {"otlp_traces_endpoint": "https://user:abc@example.org"},
+    ],
+)
+def test_engine_arguments_with_a_key_are_refused_without_showing_it(given):
+    with pytest.raises(InputError, match="no key or token") as refusal:
+        EngineOptions("m", engine_args=given)
+    assert "abc" not in str(refusal.value)
+    EngineOptions("m", engine_args={"hf_token": True, "max_num_batched_tokens": 64})

@@ -1,5 +1,6 @@
 """What to measure in an installed engine."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ ARMS = ("off", "on", "off_again")
 
 SETTLING_STEPS, TIMED_STEPS = 2, 12
 """Decode steps in one arm's turn. vLLM schedules a step ahead, so a swap takes two to show."""
+
+_SECRET = re.compile(
+    r'"[^"]*(?:(?:key|keys|token|secret|password|credentials)":\s*["[{]|://[^"/]*@|://[^"]*\?)',
+    re.IGNORECASE,
+)
+"""In JSON: a text under a name such as hf_token, or a URL with a login or a query."""
 
 
 class Load(NamedTuple):
@@ -66,6 +73,11 @@ class EngineOptions:
             if getattr(self, name) is not None:
                 count(name, getattr(self, name), 1)
         count("drafts", self.drafts, 0)
+        if _SECRET.search(json.dumps(self.engine_args, default=str)):
+            raise InputError(
+                "engine_args go into the run file, so they may hold no key or token; "
+                "pass it in the environment, as in HF_TOKEN"
+            )
         if not self.loads:
             raise InputError("batches: name at least one")
 
