@@ -33,6 +33,11 @@ class ServedPoint(NamedTuple):
     def speedup(self) -> Estimate:
         return paired_ratio(self.step.us["off"], self.step.us["on"])
 
+    @property
+    def label(self) -> str:
+        """Enough to find this point in a table, with its speed-up."""
+        return f"{self.served.subject.model} at batch {self.step.batch} ({self.speedup.value:.2f}x)"
+
     def verdict(self, looks: int = 1) -> Verdict:
         step = self.step
         return step_verdict(Step(self.served.subject, step.batch, step.context, step.us), looks)

@@ -1,6 +1,6 @@
 """The newest evidence in a set of runs, gathered by fusion, device and model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -172,14 +172,34 @@ class Summary:
 
     @cached_property
     def served_verdicts(self) -> list[tuple[ServedPoint, Verdict]]:
-        """The worst loss first; then from the headline workload up, the least gain first."""
+        """The worst loss first; then from the headline workload up, the least gain first.
+
+        A loss is a trade-off if the same fusion gains on another model or workload.
+        """
 
         def place(point: ServedPoint) -> tuple[float, ...]:
             step, speedup = point.step, point.speedup.value
             return min(speedup, 1), not point.plain, step.batch, step.context, speedup
 
         points = sorted(self.served, key=place)
-        return [(point, point.verdict(len(self.served_of(point.run.fusion)))) for point in points]
+        found = [(point, point.verdict(len(self.served_of(point.run.fusion)))) for point in points]
+        gaining = {point.run.fusion for point, own in found if own.verdict == "gain"}
+        return [
+            (point, replace(own, verdict="trade-off"))
+            if own.verdict == "regression" and point.run.fusion in gaining
+            else (point, own)
+            for point, own in found
+        ]
+
+    def over_http(self, fusion: str) -> list[ModelStudy]:
+        """Every device's comparisons of two real servers."""
+        return [
+            study
+            for device in self.by_device
+            for study in device.own_models
+            if study.fusion == fusion
+            and any(record.subject.baseline == "server" for record in study.records("serving"))
+        ]
 
     def kernels_of(self, fusion: str) -> Kernels | None:
         return next((kernels for kernels in self.kernels if kernels.fusion == fusion), None)
@@ -202,11 +222,18 @@ class Summary:
         }
         return list(found.values())
 
-    def verdicts(self, fusion: str) -> tuple[Verdict | None, Verdict | None]:
+    def verdicts(
+        self, fusion: str, without: Container[ServedPoint] = ()
+    ) -> tuple[Verdict | None, Verdict | None]:
         """The worst news on speed and accuracy: from installed engines, else from served models."""
         studies = [study for study in self.models if study.fusion == fusion]
         served = [study for study in studies if study.serving_verdicts]
-        installed = [found for point, found in self.served_verdicts if point.run.fusion == fusion]
+        installed: list[Verdict | None] = [
+            found
+            for point, found in self.served_verdicts
+            if point.run.fusion == fusion and point not in without
+        ]
+        installed += [study.speed for study in self.over_http(fusion) if installed]
         speed = _weightiest(installed or (study.speed for study in served or studies), _SPEED)
         return speed, _weightiest(study.accuracy for study in self.accuracy_studies(fusion))
 
@@ -216,8 +243,14 @@ class Summary:
         failing = dict.fromkeys(check.backend for check in checks if check.status == "failed")
         if failing:
             return f"Leave it off with {', '.join(failing)}: it fails its checks."
-        if any(verdicts := self.verdicts(fusion)):
-            return recommendation(*verdicts)
+        slower = [
+            point
+            for point, found in self.served_verdicts
+            if point.run.fusion == fusion and found.verdict == "trade-off"
+        ]
+        if any(verdicts := self.verdicts(fusion, without=slower)):
+            answer = recommendation(*verdicts, slower=[point.label for point in slower])
+            return answer + self._accuracy_scope(fusion)
         layers = (run for run in self.runs if run.fusion == DECODE_LAYER and run.timed)
         if fusion in CHAIN_OPS:
             if not any(fusion in run.kernel_hashes for run in layers):
@@ -225,6 +258,16 @@ class Summary:
             layer = self.leading_models(DECODE_LAYER).advice(DECODE_LAYER)
             return f"It runs as part of {DECODE_LAYER}, whose recommendation is this. {layer}"
         return "No model was run with this alone switched on, so there is no recommendation."
+
+    def _accuracy_scope(self, fusion: str) -> str:
+        """A sentence, if accuracy holds on other models than some that an engine timed."""
+        shown = {
+            study.model.partition(" in ")[0]
+            for study in self.accuracy_studies(fusion)
+            if study.accuracy and study.accuracy.verdict in ("gain", "equivalent")
+        }
+        untested = {point.served.subject.model for point in self.served_of(fusion)} - shown
+        return f" Accuracy was shown only on {', '.join(sorted(shown))}." * bool(shown and untested)
 
     def to_json(self) -> dict[str, Any]:
         """Every device's results. A part with no data is None."""

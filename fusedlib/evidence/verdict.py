@@ -178,10 +178,19 @@ def broken_off(failure: str, verdict: Verdict) -> Verdict:
     return replace(verdict, verdict="not comparable", reasons=reasons, settle=settle)
 
 
-def recommendation(speed: Verdict | None, accuracy: Verdict | None) -> str:
-    """Whether to switch the fusion on, after any large harm."""
+def recommendation(
+    speed: Verdict | None, accuracy: Verdict | None, slower: Sequence[str] = ()
+) -> str:
+    """Whether to switch the fusion on, after any large harm.
+
+    slower: the workloads that it is proven to slow down. `speed` is then that of the others.
+    """
     alarms = [found.alarm for found in (accuracy, speed) if found and found.alarm]
-    return " ".join([*alarms, _decision(speed, accuracy)])
+    decision = _decision(speed, accuracy)
+    if slower:
+        where = f"Leave it off where it is slower: {', '.join(slower)}."
+        decision = f"{where} Elsewhere, {decision[0].lower()}{decision[1:]}"
+    return " ".join([*alarms, decision])
 
 
 def _decision(speed: Verdict | None, accuracy: Verdict | None) -> str:

@@ -14,7 +14,7 @@ from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.statistics import median
 from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
-from fusedlib.report.headline import by_model, workload
+from fusedlib.report.headline import by_model, conditions
 from fusedlib.report.models import gain, speed_rows, timed_with
 from fusedlib.report.speed import by_case, subjects
 from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look, menu
@@ -28,7 +28,7 @@ def served(points: Sequence[ServedPoint]) -> go.Figure | None:
     firsts = [group[0] for group in by_model(points)]
     if not firsts:
         return None
-    figure = go.Figure(layout=layout(150 + 72 * len(firsts)))
+    figure = go.Figure(layout=layout(150 + 62 * len(firsts)))
     rows = list(range(len(firsts)))
     longest = 0.0
     for name, arm, style in (("stock", "off", NEUTRAL), (OURS, "on", look(OURS))):
@@ -39,13 +39,16 @@ def served(points: Sequence[ServedPoint]) -> go.Figure | None:
         figure.add_bar(name=name, x=ms, y=rows, text=texts, marker_color=style.colour)
         longest = max(longest, *ms)
     figure.update_traces(orientation="h", textposition="auto", cliponaxis=False, hoverinfo="skip")
-    workloads = dict.fromkeys(map(workload, firsts))
+    shared, own = conditions(firsts)
     for place, point in enumerate(firsts):
-        title = f"{point.served.subject.model}, {point.served.engine}" + ", stale" * point.run.stale
+        names = point.served.subject.model, point.served.engine, *own[place]
+        title = ", ".join(names) + ", stale" * point.run.stale
         figure.add_annotation(text=label(title), xref="paper", x=0, y=place - 0.42)
     figure.update_annotations(showarrow=False, xanchor="left", font_size=12, bgcolor="white")
     kinds = " or ".join(dict.fromkeys(weights(point.served.subject) for point in firsts))
-    title = axis_title("ms per output token; lower is better", *workloads, f"recorded, {kinds}")
+    title = axis_title(
+        "ms per output token; lower is better", ", ".join(shared), f"recorded, {kinds}"
+    )
     figure.update_layout(bargap=0.42).update_xaxes(title=title, range=[0, 1.05 * longest])
     return figure.update_yaxes(visible=False, range=[len(firsts) - 0.6, -0.65])
 

@@ -1,5 +1,6 @@
 """What a user gets: time per output token in a real engine, stock and with fusedlib."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
@@ -19,13 +20,18 @@ _LAUNCH = {
 
 
 def by_model(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
-    """The plain points of each model in each engine, from the smallest batch and context up."""
+    """The plain points of each model in each engine, from the smallest batch and context up.
+
+    The device with the most models comes first, and on each device the largest speed-up.
+    """
     groups: dict[tuple[str, str, str], list[ServedPoint]] = {}
     for point in sorted(points, key=lambda point: (point.step.batch, point.step.context)):
         if point.plain:
             key = point.run.environment.device, point.served.engine, point.served.subject.model
             groups.setdefault(key, []).append(point)
-    return [groups[key] for key in sorted(groups)]
+    models = Counter(device for device, _, _ in groups)
+    order = sorted(groups, key=lambda k: (-models[k[0]], k[0], -groups[k][0].speedup.value, k))
+    return [groups[key] for key in order]
 
 
 def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
@@ -34,14 +40,14 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     if not groups:
         return [Paragraph(NONE_SERVED, "warning")]
     firsts = [group[0] for group in groups]
-    workloads = dict.fromkeys(map(workload, firsts))
+    shared, own = conditions(firsts)
     rows: list[list[Line]] = []
-    for first, *others in groups:
+    for (first, *others), where in zip(groups, own, strict=True):
         stale = (" ", Mark("stale", "bad")) if first.run.stale else ()
         rows.append(
             [
                 (first.served.subject.model, *stale),
-                first.served.engine + f", {workload(first)}" * (len(workloads) > 1),
+                ", ".join([first.served.engine, *where]),
                 *(f"{median(first.step.us[arm]) / 1000:.2f}" for arm in ("off", "on")),
                 factor(first.speedup),
                 extent((point.speedup.value for point in others), "{:.2f}x"),
@@ -53,20 +59,27 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     lines = [
         f"FUSEDLIB_FUSIONS={DECODE_LAYER} {_LAUNCH[name]}" for name in engines if name in _LAUNCH
     ]
-    caption = Caption(_conditions(groups, list(workloads)))
+    caption = Caption(_caption(groups, shared))
     return [table.without_empty_columns(NONE), caption, Code("\n".join(lines), "shell")]
 
 
-def workload(point: ServedPoint) -> str:
+def workload(point: ServedPoint) -> list[str]:
     step = point.step
-    return f"{point.run.environment.device}, batch {step.batch}, context {step.context:,}"
+    return [point.run.environment.device, f"batch {step.batch}", f"context {step.context:,}"]
 
 
-def _conditions(groups: list[list[ServedPoint]], workloads: list[str]) -> str:
+def conditions(points: Sequence[ServedPoint]) -> tuple[list[str], list[list[str]]]:
+    """The parts of the workload that all these points share, and the rest of each one's."""
+    each = list(map(workload, points))
+    shared = [part for part in each[0] if all(part in other for other in each)]
+    return shared, [[part for part in parts if part not in shared] for parts in each]
+
+
+def _caption(groups: list[list[ServedPoint]], shared: list[str]) -> str:
     kinds = " or ".join(dict.fromkeys(weights(group[0].served.subject) for group in groups))
     cuts = dict.fromkeys(g[0].served.subject.model for g in groups if g[0].served.subject.cuts)
-    where = f" on {workloads[0]}" * (len(workloads) == 1)
-    text = f"TPOT is the time per output token, recorded{where}, with {kinds}."
+    where = f" ({', '.join(shared)})" * bool(shared)
+    text = f"TPOT is the time per output token, recorded with {kinds}{where}."
     text += f" Cut to fit: {', '.join(cuts)}." * bool(cuts)
     if steps := [point.step for group in groups for point in group[1:]]:
         batches = extent((step.batch for step in steps), "{}")

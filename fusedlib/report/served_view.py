@@ -12,6 +12,7 @@ from fusedlib.evidence.summary import Summary
 from fusedlib.report.headline import served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.served import by_fusion, served_blocks
+from fusedlib.report.servers import servers_blocks
 from fusedlib.report.study import nothing
 from fusedlib.report.style import NEUTRAL, axis_title, label, layout, look, menu
 
@@ -22,12 +23,17 @@ class ServedView:
     def __init__(self, summary: Summary) -> None:
         self._points = summary.served_of(DECODE_LAYER)
         self._singles = [point for point in summary.served if point.run.fusion != DECODE_LAYER]
+        self._servers = [study.runs["serving"] for study in summary.over_http(DECODE_LAYER)]
 
     def answer(self) -> Document:
         return Document(served_headline(self._points))
 
     def table(self) -> Document:
         return Document(served_blocks(self._points)) if self._points else nothing(_WHAT)
+
+    def servers(self) -> Document:
+        blocks = [block for run in self._servers for block in servers_blocks(run, live=None)]
+        return Document(blocks) if blocks else nothing("comparison of two servers")
 
     def single_fusions(self) -> Document:
         blocks = by_fusion(self._singles)

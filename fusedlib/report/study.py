@@ -26,6 +26,7 @@ from fusedlib.report.document import (
 )
 from fusedlib.report.headline import workload
 from fusedlib.report.render import Document
+from fusedlib.report.served import served_blocks
 from fusedlib.report.summary import METHOD
 from fusedlib.report.verdicts import verdict_mark
 from fusedlib.report.wording import MODES, count, extent, origin, provenance
@@ -131,10 +132,13 @@ class StudyView:
     def model_speed(self) -> Document:
         parts = (models.steps, models.serving)
         blocks = [b for study in self._models for part in parts for b in part(study, self._live)]
+        if served := self.summary.served_of(self.fusion):
+            blocks = [Heading("Inside an installed engine"), *served_blocks(served), *blocks]
         return Document(blocks) if blocks else nothing("timing of a model")
 
     def accuracy(self) -> Document:
         studies = self.summary.accuracy_studies(self.fusion)
+        studies.sort(key=lambda study: all(run.stale for run in study.runs.values()))
         blocks = [block for study in studies for block in models.accuracy(study, self._live)]
         for study in self.summary.models:
             scored = [name for scores in study.records("scores") for name in scores.subject.fusions]
@@ -204,7 +208,7 @@ class StudyView:
 
     def _served_grounds(self, point: ServedPoint, verdict: Verdict) -> tuple[Span, ...]:
         subject, others = point.served.subject, self.summary.served_of(self.fusion)
-        about = f", for {subject.model} in {point.served.engine} ({workload(point)}; "
+        about = f", for {subject.model} in {point.served.engine} ({', '.join(workload(point))}; "
         stale = (", ", Mark("stale", "bad")) if point.run.stale else ()
         gains = extent((other.speedup.value for other in others), "{:.2f}x")
         whole = f" Over every model and workload, the speed-up is {gains}." * (len(others) > 1)

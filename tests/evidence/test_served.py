@@ -10,6 +10,7 @@ from fusedlib.evidence.served import one_layer
 from fusedlib.evidence.summary import Summary
 from fusedlib.ops.decode_attention.cached import cached_kernel
 from fusedlib.ops.gated_delta.prepare import delta_prepare_kernel
+from fusedlib.paths import RECORDED_RUNS
 from fusedlib.report.summary import summary_document
 from fusedlib.study.installed.options import EngineOptions
 from tests.synthetic_runs import served_run
@@ -43,6 +44,34 @@ def test_an_installed_engine_decides_the_verdict_and_is_in_the_summary(on_us, wo
     text = summary_document(summary).markdown()
     assert "48 to 2,000" in text
     assert f"| {4000 / on_us:.2f} (" in text
+
+
+def test_a_loss_on_one_model_leads_the_advice_and_does_not_hide_anothers_gain():
+    slow = served_run(on_us=5000)
+    (served,) = slow.served
+    slow.served[0] = replace(served, subject=replace(served.subject, model="Slow"))
+    summary = Summary([served_run(), slow])
+    assert summary.verdicts("decode_layer")[0].verdict == "trade-off"
+    losses, rest = summary.advice("decode_layer").split(" Elsewhere, ")
+    assert losses.startswith("Leave it off where it is slower: Slow at batch")
+    assert "(0.80x)" in losses
+    assert "Model" not in losses
+    assert rest.startswith("it is faster, but check accuracy")
+
+
+def test_the_advice_names_the_model_whose_accuracy_stands_for_the_timed_ones():
+    logits = load_run(RECORDED_RUNS / "served.SmolLM2-360M-Instruct.json")
+    advice = Summary([served_run(), logits]).advice("decode_layer")
+    assert advice.endswith("holds. Accuracy was shown only on SmolLM2-360M-Instruct.")
+
+
+def test_a_loss_through_http_outweighs_a_gain_in_process():
+    http = load_run(RECORDED_RUNS / "h200" / "servers.Qwen3-14B-FP8-dynamic.json")
+    assert Summary([served_run(), http]).verdicts("decode_layer")[0].verdict == "gain"
+    for record in http.serving:
+        runs = record.runs
+        runs |= {"off": runs["on"], "off_again": runs["on"], "on": runs["off"]}
+    assert "Leave it off" in Summary([served_run(), http]).advice("decode_layer")
 
 
 @pytest.mark.parametrize("first", [cached_kernel, delta_prepare_kernel])
