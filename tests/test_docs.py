@@ -345,6 +345,13 @@ def test_the_readmes_timings_are_those_of_the_served_runs():
     assert "\n".join(rows) in (ROOT / "README.md").read_text()
 
 
+def test_the_decode_layer_pages_speed_ups_are_those_of_served_runs():
+    lines = (ROOT / "docs/decode-layer.md").read_text().splitlines()
+    shown = re.findall(r"\d\.\d\dx \(.*?\)", "\n".join(x for x in lines if x.startswith("|")))
+    assert len(shown) >= 20
+    assert set(shown) <= {factor(point.speedup) for point in Summary(load_runs()).served}
+
+
 def test_each_fusions_figures_are_those_of_the_summary():
     summary = summary_document(Summary(load_runs())).markdown().splitlines()
     page = ROOT / "docs/measuring.md"
