@@ -28,9 +28,14 @@ def is_local(source: str) -> bool:
 
 def read_config(source: str) -> dict[str, Any]:
     """The fields of its config.json. ModelOpt may keep the quantisation in a file beside it."""
-    file = _carried(source) or _find(source)
+    local = _carried(source) or _local(source)
+    file = local or _download(source, "config.json")
     fields, beside = _read_fields(file), file.with_name("hf_quant_config.json")
-    if file.name == "config.json" and beside.exists() and not fields.get("quantization_config"):
+    if file.name != "config.json" or fields.get("quantization_config"):
+        return fields
+    if not local:
+        beside = _download(source, beside.name, absent=beside)
+    if beside.exists():
         recipe = _read_fields(beside).get("quantization")
         recipe = recipe if isinstance(recipe, dict) else {}
         fields["quantization_config"] = {"quant_method": "modelopt", **recipe}
@@ -52,21 +57,27 @@ def _carried(source: str) -> Path | None:
     return next((_FOLDER / name / "config.json" for name in found), None)
 
 
-def _find(source: str) -> Path:
-    if is_local(source):
-        path = _home(source)
-        return path / "config.json" if path.is_dir() else path
+def _local(source: str) -> Path | None:
+    if not is_local(source):
+        return None
+    path = _home(source)
+    return path / "config.json" if path.is_dir() else path
 
+
+def _download(source: str, name: str, absent: Path | None = None) -> Path:
+    """`absent` is the answer for an optional file that the hub, or offline its cache, lacks."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, "config.json"))
+        return Path(hf_hub_download(source, name))
     except errors.HFValidationError:
         raise InputError(f"{source}: no such file or folder") from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        if absent and isinstance(error, errors.EntryNotFoundError):
+            return absent
         cause = " ".join(str(error).split())
         raise Unavailable(
-            f"{source} is no file or folder, and its config.json cannot be downloaded: {cause}"
+            f"{source} is no file or folder, and its {name} cannot be downloaded: {cause}"
         ) from None
 
 

@@ -68,6 +68,8 @@ class Model(Fields):
         self.config = read_config(config) if isinstance(config, str) else config
         self.ranks = ranks
         super().__init__(str(config) if named else "config", self.config, known)
+        if self.has("num_hidden_layers") and self.written.get("num_hidden_layers") is not None:
+            self.size("num_hidden_layers")  # with no layer, it has none of a layer's parts
 
     @property
     def hidden(self) -> int:
@@ -113,8 +115,7 @@ class Model(Fields):
     @property
     def rope(self) -> dict[str, Any]:
         """transformers' `rope_parameters`, whichever way the config spells them."""
-        given = self.written.get("rope_scaling") or self.written.get("rope_parameters")
-        usual = self.known.get("rope", {})
+        given, usual = self._written_rope, self.known.get("rope", {})
         given = given or {key: usual[key] for key in usual if key not in ("rope_theta", *SHARE)}
         if not isinstance(given, Mapping):
             raise InputError(f"{self.source}: its rope_scaling must be a dict, not {given!r}")
@@ -122,9 +123,11 @@ class Model(Fields):
             if nested.count(nested[0]) < len(nested):
                 raise InputError(f"{self.source}: its layers turn by different RoPE tables")
             given = nested[0]
+        elif self.kind == "step3p5" and self.written.get("rope_parameters"):
+            raise InputError(f"{self.source}: transformers reads its rope_parameters by layer type")
         outer = {
             "rope_theta": self.written.get("rope_theta", self.get("rotary_emb_base")),
-            SHARE[0]: self.get(*SHARE),
+            SHARE[0]: self.get(*reversed(SHARE)),  # a type that has rotary_pct reads only that
         }
         places = [{key: usual.get(key) for key in outer}, outer, given]
         found = {key: v for place in places for key, v in place.items() if v is not None}
@@ -139,9 +142,12 @@ class Model(Fields):
         if "rope_theta" not in self.rope:
             raise self.lacks("RoPE", "its config has no rope_theta")
         if self.get("qk_rope_head_dim"):
-            return self.size("qk_rope_head_dim")
+            return self._latent_rotary_dim()
         width = self.size("head_dim") if self.get("head_dim") else self.heads.width
-        share = self.rope.get(SHARE[0], 1)
+        share, usual = self.rope.get(SHARE[0], 1), self.known.get("rope", {})
+        if share != 1 and _scaled(usual) and not _scaled(self.rope):
+            # Partial RoPE was probed with the type's usual scaling, which reads the share itself.
+            raise self._uncompared(f"{SHARE[0]} = {share!r} and no RoPE scaling")
         turned = int(width * share) if isinstance(share, int | float) and 0 < share <= 1 else 0
         turned = self.count("rotary_dim") or turned
         if turned % 2 or not 0 < turned <= width:
@@ -237,7 +243,7 @@ class Model(Fields):
             case "older RoPE fields":
                 return "rope_theta" in self.written and not self.written.get("rope_parameters")
             case "RoPE scaling":
-                return self.rope.get("rope_type", self.rope.get("type", "default")) != "default"
+                return _scaled(self.rope)
             case "partial RoPE":
                 return self.rope.get(SHARE[0], 1) != 1
             case "wide heads":
@@ -249,6 +255,30 @@ class Model(Fields):
             case "q_lora_rank" | "sliding_window":
                 return bool(self.get(name))
         return super().setting(name)
+
+    @property
+    def _written_rope(self) -> Any:
+        return self.written.get("rope_scaling") or self.written.get("rope_parameters") or {}
+
+    def _latent_rotary_dim(self) -> int:
+        """transformers sizes MLA's table by head_dim and its share, which must give this width."""
+        turned = whole = self.size("qk_rope_head_dim")
+        if not self.listed:
+            return turned
+        if SHARE[0] in self.known["rope"]:  # Mistral 4's head includes its unrotated part
+            whole += self.size("qk_nope_head_dim")
+        head = self.written.get("head_dim", whole)
+        if head != whole and not self.known["defaults"]["head_dim"]:  # with one, it is overruled
+            raise self._uncompared(f"head_dim = {head!r} in place of {whole}")
+        share = self._written_rope.get(SHARE[0], self.get(SHARE[0]))
+        if share is not None and share != turned / whole:
+            raise self._uncompared(f"{SHARE[0]} = {share!r} in place of {turned / whole:g}")
+        return turned
+
+    def _uncompared(self, fields: str) -> InputError:
+        return InputError(
+            f"{self.source}: its RoPE table has not been matched with transformers' for {fields}"
+        )
 
     def _layer_types(self) -> list[str]:
         """A config may say only that every nth layer has full attention."""
@@ -287,6 +317,10 @@ class Model(Fields):
         if not isinstance(items, list) or not all(isinstance(item, int | str) for item in items):
             raise self._wrong((name,), "a flat list")
         return items
+
+
+def _scaled(rope: Mapping[str, Any]) -> bool:
+    return rope.get("rope_type", rope.get("type", "default")) != "default"
 
 
 def _by_layer_kind(rope: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -20,6 +20,7 @@ DENSE |= {"num_attention_heads": 12, "num_key_value_heads": 2, "num_hidden_layer
 LATENT = DENSE | {"model_type": "deepseek_v3", "num_key_value_heads": 12, "q_lora_rank": 160}
 LATENT |= {"kv_lora_rank": 96, "qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 40}
 LATENT |= {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "n_routed_experts": 32}
+del LATENT["head_dim"]
 HYBRID = DENSE | {"model_type": "qwen3_5_text", "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 6, "linear_key_head_dim": 24, "linear_value_head_dim": 40}
 
@@ -227,6 +228,7 @@ def test_a_mixture_of_one_expert_is_not_a_dense_model():
         ("mixtral", {"num_experts": 6, "num_local_experts": 10}, "routing", "they disagree"),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 64}, "layers", "layers slide"),
         ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 8.0}}, "rope", "only for HunYuan"),
+        ("qwen3", {"num_hidden_layers": 0}, "projections", "num_hidden_layers must be"),
     ],
 )
 def test_fields_that_transformers_takes_otherwise_are_refused(kind, fields, part, cause):
@@ -317,9 +319,12 @@ def test_a_name_that_leads_to_no_config_says_what_would(tmp_path):
         fl.check("rope", tensor_parallel=2)
 
 
-def test_a_hub_name_fetches_only_the_config(saved, monkeypatch):
+def test_a_hub_name_fetches_only_the_configs(saved, monkeypatch, tmp_path):
     def download(name, file):
-        if name != "org/model":
+        if (name, file) == ("org/fp8", "hf_quant_config.json"):
+            (tmp_path / file).write_text('{"quantization": {"quant_algo": "FP8"}}')
+            return tmp_path / file
+        if name == "org/other" or file != "config.json":
             raise LocalEntryNotFoundError("no network")
         return f"{saved(DENSE)}/{file}"
 
@@ -327,5 +332,7 @@ def test_a_hub_name_fetches_only_the_config(saved, monkeypatch):
     result = fl.check("rope", cases=["org/model"], tensor_parallel=4, backend="reference")
     assert result.passed
     assert {check.case for check in result.checks} == {"org/model TP 4"}
+    assert read_config("org/model") == DENSE
+    assert read_config("org/fp8")["quantization_config"]["quant_algo"] == "FP8"
     with pytest.raises(Unavailable, match=r"org/other.*cannot be downloaded: no network"):
         fl.check("rope", cases=["org/other"])

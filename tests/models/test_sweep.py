@@ -1,6 +1,7 @@
 """Every causal model type of transformers is read right, or refused."""
 
 import contextlib
+import copy
 import json
 from importlib import import_module
 from pathlib import Path
@@ -84,6 +85,33 @@ def test_what_is_accepted_has_the_sizes_that_transformers_builds(tools, kind, ch
         if "table" in found:
             (rotary, *_) = [m for m in model.modules() if "RotaryEmbedding" in type(m).__name__]
             assert probe.turns_like(type(rotary)(model.config), rope_table_for(fields, 64))
+
+
+UNSCALED, HALF = {"rope_type": "default", "rope_theta": 1e4}, {"partial_rotary_factor": 0.5}
+YARN = UNSCALED | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+ROPE_FIELDS = [
+    *({"rope_parameters": rope} for rope in (YARN, YARN | HALF, UNSCALED | HALF)),
+    *({"rope_parameters": rope} | HALF for rope in (YARN, UNSCALED)),
+    *({"head_dim": width} for width in (None, 48)),
+]
+
+
+@pytest.mark.parametrize("changed", ROPE_FIELDS, ids=str)
+def test_a_table_that_is_accepted_is_transformers_own_with_other_rope_fields(tools, changed):
+    compared = {}
+    for kind in KINDS:
+        try:
+            table = rope_table_for({"model_type": kind, **changed}, 64)
+        except InputError:
+            continue
+        config = transformers.CONFIG_MAPPING[kind]
+        home = vars(import_module(config.__module__.replace("configuration_", "modeling_")))
+        names = [name for name in home if name.endswith("RotaryEmbedding") and "Vision" not in name]
+        rotary = home[min(names, key=lambda name: ("Text" not in name, len(name)))]
+        with contextlib.suppress(Exception):  # transformers has no table for some of these
+            compared[kind] = rotary(config.from_dict(copy.deepcopy(changed))), table
+    assert len(compared) > 10
+    assert [kind for kind, pair in compared.items() if not tools[0].turns_like(*pair)] == []
 
 
 def test_a_type_that_types_json_lacks_is_refused():
