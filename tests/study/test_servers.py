@@ -21,6 +21,7 @@ from fusedlib import FusedlibError, InputError, load_run
 from fusedlib.cli import serve
 from fusedlib.cli.options import run_file
 from fusedlib.evidence.files import reserved
+from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Summary
 from fusedlib.evidence.workload import Workload
 from fusedlib.report.summary import summary_document
@@ -102,6 +103,7 @@ def test_one_command_sweeps_two_running_servers_and_prints_each_verdict(running,
     arguments = f"--off {running('--delay', 0.02)} --on {running()} --fusion decode_layer --waves 1"
     arguments += f" --concurrency 1,4 --input-len 20 --output-len 8 --rounds 3 --calls {tmp_path}"
     arguments += f" --no-control --device H200 --random-weights --out {tmp_path}/out/r.json"
+    arguments += " --engine vLLM-0.36.0"
     app = typer.Typer()
     app.command()(serve.servers)
     output = CliRunner().invoke(app, arguments.split(), catch_exceptions=False).output
@@ -113,6 +115,7 @@ def test_one_command_sweeps_two_running_servers_and_prints_each_verdict(running,
     ]
     assert [s.runs["on"][2]["total_output_tokens"] for s in run.serving] == [8, 32]
     assert (run.environment.device, run.serving[0].subject.pretrained) == ("H200", False)
+    assert list(run.kernel_hashes) == ["decode_layer", "vllm"]
     for said in ("Serving, concurrency 4: ", "One launch served every run", "5 kernel calls"):
         assert said in output
 
@@ -244,6 +247,21 @@ def test_ctrl_c_or_kill_stops_the_servers_and_keeps_the_rounds(
         signal.signal(signal.SIGQUIT, quit_before)
     assert time.monotonic() - start < 30
     assert load_run(tmp_path / "run.json").serving[0].runs["on"]
+
+
+def test_the_file_says_that_the_study_did_not_finish_until_it_has(mock, compare, monkeypatch):
+    """SIGKILL leaves whichever of these was written last."""
+    written, save = [], Run.save
+
+    def keep(run, path):
+        save(run, path)
+        written.append(load_run(path))
+
+    monkeypatch.setattr(Run, "save", keep)
+    compare(mock(), mock(), rounds=2)
+    first, *_, last = (summary_document(Summary([run])).text() for run in written)
+    assert "it did not finish: the study was killed" in " ".join(first.split())
+    assert "did not finish" not in " ".join(last.split())
 
 
 def test_a_server_ends_with_a_study_that_is_killed_outright(mock, tmp_path):

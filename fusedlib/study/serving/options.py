@@ -44,7 +44,7 @@ class ServerOptions:
     device: str | None = None
     engine: str | None = None
     random_weights: bool = False
-    """With `device` and `engine`, what a URL does not tell. They are only recorded."""
+    """With `device` and `engine`, what a URL does not tell. They change no measurement."""
     api_key: str | None = field(default=None, repr=False)
     """By default FUSEDLIB_API_KEY. A launched server's own key comes first."""
     start_timeout: float = 1800

@@ -38,6 +38,8 @@ _FRESH_TOKENS = 4
 _WARM_UP_TOKENS = 16
 
 _PLUGINS = ("vllm", "sglang")
+_UNFINISHED = "it did not finish: {}"
+_KILLED = "the study was killed, or is still running"
 
 
 def compare_servers(
@@ -84,6 +86,8 @@ def run_study(
     if "gsm8k" in parts:
         gsm8k.check_problems(given.problems)
     study = _Study({"off": off, "on": on}, fusion, given, out, command)
+    # Each save says so until the part ends, since SIGKILL leaves no time to say it then.
+    study.run.skipped.update(dict.fromkeys(parts, _UNFINISHED.format(_KILLED)))
     with _terminable(), ExitStack() as cleanup:
         cleanup.callback(study.save)
         for server in study.servers.values():
@@ -148,10 +152,12 @@ class _Study:
         except BaseException as error:
             failed = error if isinstance(error, ServerFailed) else None
             why = failed.brief if failed else "the study was stopped"
-            self.run.skipped[part] = f"it did not finish: {why}"
+            self.run.skipped.update(dict.fromkeys(self.run.skipped, _UNFINISHED.format(why)))
             if failed and (part == "serving" or failed.arm == "on"):
                 self.failure = why
             raise
+        del self.run.skipped[part]
+        self.save()
 
     def serving(self) -> None:
         arms = ("off", "on", "off_again")[: 2 + self.options.control]
@@ -184,8 +190,7 @@ class _Study:
             for index, workload in enumerate(self.workloads if self.runs else [])
         ]
         ran = [name for name, calls in subject.kernel_calls.items() if calls]
-        if ran:  # a URL does not say whose plugin it was
-            ran += [name for name in _PLUGINS if name in self.servers["on"].shown] or _PLUGINS
+        ran += self._plugins() if ran else []
         self.run = replace(
             self.run,
             serving=serving,
@@ -195,6 +200,13 @@ class _Study:
         )
         if self.out:
             self.run.save(self.out)
+
+    def _plugins(self) -> Sequence[str]:
+        """Whose plugin ran. A URL does not say, so without `engine` it may have been either."""
+        for text in self.options.engine or "", self.servers["on"].shown:
+            if named := [name for name in _PLUGINS if name in text.lower()]:
+                return named
+        return _PLUGINS
 
     def _subject(self) -> Subject:
         calls = dict(self.servers["on"].calls)
