@@ -180,6 +180,8 @@ class Awkward:
     """A stricter test, beside the fusion's own."""
     refusable: bool = False
     """Raising ValueError or IndexError is a right answer too."""
+    again: bool = False
+    """The kernel is then called on other values, which must leave the first result alone."""
 
     def inputs(
         self,

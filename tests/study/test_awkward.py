@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fusedlib as fl
+from fusedlib.reference.weights import Norm
 from fusedlib.study.checks.awkward import AWKWARD, PLAIN, TARGETED
 
 CPU = torch.device("cpu")
@@ -10,7 +11,8 @@ CPU = torch.device("cpu")
 def described(inputs):
     return {
         name: (value.shape, value.stride(), value.dtype, value.double().nan_to_num(7).sum().item())
-        for name, value in inputs.items()
+        for name, given in inputs.items()
+        for value in [given.weight if isinstance(given, Norm) else given]
         if isinstance(value, torch.Tensor) and name != "table"
     }
 

@@ -17,7 +17,7 @@ import fusedlib as fl
 from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant as plain_mla_norm_quant
 from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant as plain_rms_norm_quant
 from fusedlib.study.checks.adapting import Adapted
-from fusedlib.study.checks.awkward import PLAIN
+from fusedlib.study.checks.awkward import PLAIN, every_input
 from fusedlib.study.checks.check import check_one
 from fusedlib.study.checks.worker import Worker
 from tests.study.faulty_kernels import norm
@@ -32,9 +32,10 @@ def right(x, w, eps, residual=None):
     return out.values, out.scales[:, 0], out.residual
 
 
-def outcome(function, case=CASE, fusion=NORM):
+def outcome(function, case=CASE, fusion=NORM, awkward=PLAIN):
     kernel, cpu = Adapted(fusion, function), torch.device("cpu")
-    return check_one(fusion, "yours", kernel, fusion.select(case)[0], PLAIN, 3, torch.bfloat16, cpu)
+    case = fusion.select(case)[0]
+    return check_one(fusion, "yours", kernel, case, awkward, 3, torch.bfloat16, cpu)
 
 
 def test_a_kernel_is_offered_the_fp8_type_of_its_device(monkeypatch):
@@ -49,6 +50,42 @@ def test_a_kernel_is_offered_the_fp8_type_of_its_device(monkeypatch):
 def in_place(x, weight, residual, eps):
     values, scales, summed = right(x, weight, eps, residual)
     return [values, scales, residual.copy_(summed)]
+
+
+def test_a_lost_sign_and_a_reused_output_are_each_caught_and_named():
+    buffers = {}
+
+    def wrong(x, weight, eps, residual):
+        values, *rest = right(x, weight.abs(), eps, residual)
+        return buffers.setdefault(values.shape, values).copy_(values), *rest
+
+    failed = {c.input: c.detail for c in check(kernel=wrong).checks if c.status == "failed"}
+    assert "sign is lost" in failed["negative weights"]
+    assert "the same buffer" in failed["second call"]
+    assert "plain" not in failed
+
+
+def test_a_second_call_blames_neither_a_result_in_place_nor_a_shared_workspace():
+    workspace = torch.empty(3, 5120, dtype=torch.bfloat16)
+
+    def staged(x, weight, residual, eps):
+        return in_place(workspace.copy_(x), weight, residual, eps)
+
+    assert outcome(staged, awkward=every_input(NORM)["second call"]).status == "passed"
+
+
+@pytest.mark.parametrize("gemma", [False, True])
+def test_the_sign_of_a_weight_inside_a_norm_counts_too(gemma):
+    def unsigned(norm, **inputs):
+        weight = (norm.weight + gemma).abs() - int(gemma)
+        return fl.linear(norm=norm._replace(weight=weight), **inputs)
+
+    linear = fl.FUSIONS["linear"]
+    case = next(c for c in linear.variants if c.params.get("norm"))
+    case = fl.Case("small", {**case.params, "gemma": gemma})
+    negative = every_input(linear)["negative norm weights"]
+    assert outcome(unsigned, case, linear).status == "passed"
+    assert outcome(unsigned, case, linear, negative).status == "failed"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Awkward inputs: transforms that any fusion gets, one for each way that kernels go wrong."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from fusedlib.fusions.fusion import Awkward, Case, Fusion, Inputs
 from fusedlib.fusions.judges import Finding, within
 from fusedlib.reference.formats import round_up
+from fusedlib.reference.weights import Norm
 
 HUGE_OFFSET = 2**31
 
@@ -56,6 +58,19 @@ def _scaled(factor: float, x: Tensor) -> Tensor:
 def _with_outlier(x: Tensor) -> Tensor:
     _scaled(200, x[..., -1])
     return x
+
+
+def _negated(weight: Tensor) -> Tensor:
+    """Every third weight times -2, so that Gemma's 1 + weight turns negative too."""
+    _scaled(-2, weight[..., ::3])
+    return weight
+
+
+def _negated_norms(inputs: Inputs) -> Inputs:
+    def negated(norm: Norm) -> Norm:
+        return norm._replace(weight=_negated(norm.weight + norm.gemma) - int(norm.gemma))
+
+    return {name: negated(norm) for name, norm in inputs.items() if isinstance(norm, Norm)}
 
 
 def _past_the_table(inputs: Inputs) -> Inputs:
@@ -136,6 +151,15 @@ _OUTSIDE = Awkward(
     edit=_past_the_table,
     refusable=True,
 )
+_NEGATIVE = Awkward(
+    "negative weights", "a weight's sign is lost: trained norms have both", weights=_negated
+)
+_NEGATIVE_NORM = Awkward("negative norm weights", _NEGATIVE.suspect, edit=_negated_norms)
+_SECOND_CALL = Awkward(
+    "second call",
+    "every call returns the same buffer: allocate the outputs in each call, in an adapter too",
+    again=True,
+)
 TARGETED = {
     "rms_norm_quant": (
         Awkward(
@@ -154,6 +178,9 @@ TARGETED = {
             judge=_same_codes,
         ),
     ),
+    "linear": (replace(_NEGATIVE_NORM, suits=lambda case: case.params.get("norm", False)),),
+    "experts": (_NEGATIVE_NORM,),
+    "gated_delta": (_NEGATIVE_NORM,),
     "rope": (_OUTSIDE,),
     "qk_norm_rope": (_OUTSIDE,),
     "grouped_topk": (
@@ -179,8 +206,11 @@ TARGETED = {
     ),
 }
 """Further inputs for users' kernels, aimed at faults that only one fusion can have."""
+ANY_KERNEL = (_NEGATIVE, _SECOND_CALL)
+"""Further inputs for users' kernels, whatever the fusion."""
 
 
 def every_input(fusion: Fusion) -> dict[str, Awkward]:
     """All that a user's kernel for this fusion may be given, by name."""
-    return {a.name: a for a in (*AWKWARD, *TARGETED.get(fusion.name, ()), *fusion.awkward)}
+    further = *ANY_KERNEL, *TARGETED.get(fusion.name, ())
+    return {a.name: a for a in (*AWKWARD, *further, *fusion.awkward)}

@@ -96,7 +96,7 @@ def check_one(
     and on plain input it is an InputError, since the case or the Fusion is then wrong.
     """
     record = partial(Check, name, case.name, awkward.name, awkward.count(tokens))
-    make = partial(awkward.inputs, fusion, case, tokens, dtype, device, seed)
+    make = partial(awkward.inputs, fusion, case, tokens, dtype, device, seed=seed)
 
     def not_its_fault(step: str, error: Exception) -> Check:
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
@@ -108,12 +108,18 @@ def check_one(
     try:
         pristine = {name: _compact(value) for name, value in make().items()}
         given = make()
+        later = make(seed=seed + 1) if awkward.again else {}
     except Exception as error:
         return not_its_fault(f"making the {awkward.name} input", error)
     shape = _described(given) if awkward.name == PLAIN.name else ""
     try:
         with torch.no_grad(), _poisoned_allocations(), np.errstate(all="ignore"):
             result, _ = watch(lambda: kernel(**given))  # a replayed call would skip the poison
+            if awkward.again:
+                first = _output_bytes(result)
+                kernel(**later)
+                if not all(map(torch.equal, first, _output_bytes(result))):
+                    return record("failed", None, "the next call overwrote this call's result")
     except Unavailable as reason:
         return record("skipped", detail=str(reason))
     except OutOfBounds as access:
@@ -198,6 +204,11 @@ def _overwritten(
         for name, value in tensors.items()
         if not torch.equal(_surroundings(value), _surroundings(pristine[name]))
     ]
+
+
+def _output_bytes(result: Any) -> list[Tensor]:
+    outputs = _tensors({"": result}).values()
+    return [_surroundings(x.clone(memory_format=torch.contiguous_format)) for x in outputs]
 
 
 def _compact(x: Any) -> Any:

@@ -19,7 +19,7 @@ from fusedlib.loading import load
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.study.benchmarks.bench import bench
 from fusedlib.study.checks.adapting import Adapted, declining
-from fusedlib.study.checks.awkward import PLAIN, TARGETED
+from fusedlib.study.checks.awkward import ANY_KERNEL, PLAIN, TARGETED
 from fusedlib.study.checks.check import Kernel, check_one, narrowest, trials
 from fusedlib.study.checks.diagnosis import Diagnosis, Trial, manner
 from fusedlib.study.checks.worker import Broke, Worker
@@ -86,7 +86,7 @@ class YourStudy(Measurement):
             Trial(name, case, *trial)
             for case in cases
             for name in self.kernels
-            for trial in trials(self.fusion, case, tokens, targeted)
+            for trial in trials(self.fusion, case, tokens, (*ANY_KERNEL, *targeted))
         )
         passed = [t for t, check in results if t.awkward is PLAIN and check.status == "passed"]
         for name in self.kernels:
