@@ -115,6 +115,8 @@ def _rows(
     header = adjoining.header if adjoining else []
     for delimiter in sorted(_DELIMITERS, key=lambda d: d != open_delimiter or not header):
         cells = _split(line, delimiter)
+        if delimiter == open_delimiter and _one_figure(cells, header):
+            return "", delimiter, [cells]
         if sum(map(bool, cells)) < 2 or (delimiter == "  " and cells[0].endswith((",", ":"))):
             continue
         if any(map(is_number, cells)) or (metric(cells[0]) and all(map(is_missing, cells[1:]))):
@@ -125,6 +127,14 @@ def _rows(
         if delimiter in "|\t":
             break
     return None
+
+
+def _one_figure(cells: list[str], header: list[str]) -> bool:
+    """Whether a row is empty but for one number. In a column of labels, that is a heading."""
+    filled = [cell for cell in cells if cell]
+    if len(cells) != len(header) or len(filled) != 1 or not is_number(filled[0]):
+        return False
+    return not cells[0] or bool(split_title(header[0])[0]) or labels.names_arm(header[0])
 
 
 def _printed(line: str, in_block: bool) -> tuple[str, list[list[str]]] | None:

@@ -88,6 +88,7 @@ def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Resul
     if unnamed:
         header, rows = _apart(header, rows)
     roles = _roles(header, rows, table.delimiter)
+    rows = list(_unmerged(rows, roles))
     figures = list(_figures(header, rows, roles, unread, unnamed, table.delimiter == ":"))
     for i, role in enumerate(roles):
         numbered = [
@@ -206,6 +207,14 @@ def _apart(header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
     return header, rows
 
 
+def _unmerged(rows: list[Row], roles: list[Role]) -> Iterator[Row]:
+    """A spreadsheet leaves a merged cell empty in all but its first row."""
+    above: dict[int, str] = {}
+    for line, row in rows:
+        yield line, [cell or above.get(i, "") for i, cell in enumerate(row)]
+        above |= {i: c for i, c in enumerate(row) if c and roles[i] in ("words", "setting")}
+
+
 def _figures(
     header: list[str],
     rows: list[Row],
@@ -222,15 +231,13 @@ def _figures(
     task = next((i for i in texts if header[i].lower() in ("task", "tasks", "benchmark")), None)
     scored = task is not None and any((metric(row[task]) or Name("")).task for _, row in rows)
     percentiles = any(re.fullmatch(r"[pP]\d\d", row[i]) for _, row in rows for i in texts)
-    merged: dict[int, str] = {}  # a spreadsheet leaves a merged cell empty in all but its first row
     for line, row in rows:
         keys = [row[i] for i in (*texts, *sized, *(i for i, r in enumerate(roles) if r == "round"))]
         if not percentiles and (summary := next(filter(_is_summary, keys), None)):
             unread.add(f"the row {quotable(summary)!r} is computed from the others", line)
             continue
-        merged |= {i: row[i] for i in (*texts, *sized) if row[i]}
-        settings = tuple((_setting(header[i]), merged[i]) for i in sized if i in merged)
-        words = {i: _under(header[i], merged[i]) for i in texts if i in merged}
+        settings = tuple((_setting(header[i]), row[i]) for i in sized if row[i])
+        words = {i: _under(header[i], row[i]) for i in texts if row[i]}
         of_row, words = _row_metric(words, whole=named_rows)
         for i in valued:
             name, title = split_title(header[i])
@@ -253,7 +260,7 @@ def _figures(
             elif name.key in SCORES and task in own:
                 name = name._replace(task=own.pop(task))
             elif across and of_row:
-                own = {i: merged[i] for i in texts if i in merged}
+                own = {i: row[i] for i in texts if row[i]}
             sizes = ((_setting(header[0] or "column"), title),) if is_number(title) else ()
             title = "" if sizes or title.lower() in ("value", "result") else title
             yield Figure(line, i, name, cell, (*own.values(), title), settings + sizes, across)

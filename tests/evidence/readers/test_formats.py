@@ -208,3 +208,16 @@ def test_a_difference_or_another_unit_is_not_the_metric(title):
     found = audit(f"arm,TPOT (ms),{title}\nmain,10,5\nPR,10,50\n")
     assert [list(c.verdict.metrics) for c in found.comparisons] == [["mean_tpot_ms"]]
     assert title in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "main tok/s,PR tok/s\n100,110\n,50\n130,\n130,140\n",
+        "| main tok/s | PR tok/s |\n|-|-|\n| 100 | 110 |\n| | 50 |\n| 130 | |\n| 130 | 140 |\n",
+        "config,tok/s\nmain,100\n,130\n,130\nPR,110\n,50\n,140\n",
+    ],
+)
+def test_a_row_with_one_figure_is_a_run_and_a_merged_label_covers_it(text):
+    found = audit(text).speed.metrics["output_throughput"]
+    assert (found.off, found.on) == pytest.approx((120, 100))
