@@ -19,6 +19,10 @@ _LAUNCH = {
 }
 
 
+def model_key(point: ServedPoint) -> tuple[str, str, str]:
+    return point.run.environment.device, point.served.engine, point.served.subject.model
+
+
 def by_model(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
     """The plain points of each model in each engine, from the smallest batch and context up.
 
@@ -27,8 +31,7 @@ def by_model(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
     groups: dict[tuple[str, str, str], list[ServedPoint]] = {}
     for point in sorted(points, key=lambda point: (point.step.batch, point.step.context)):
         if point.plain:
-            key = point.run.environment.device, point.served.engine, point.served.subject.model
-            groups.setdefault(key, []).append(point)
+            groups.setdefault(model_key(point), []).append(point)
     models = Counter(device for device, _, _ in groups)
     order = sorted(groups, key=lambda k: (-models[k[0]], k[0], -groups[k][0].speedup.value, k))
     return [groups[key] for key in order]

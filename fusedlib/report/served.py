@@ -5,7 +5,6 @@ from itertools import zip_longest
 from statistics import fmean, median
 
 from fusedlib.evidence.accuracy import accuracy_verdict
-from fusedlib.evidence.kernel_records import LaunchCount
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served_records import Served, ServedStep
@@ -20,9 +19,10 @@ from fusedlib.report.document import (
     Paragraph,
     Table,
 )
+from fusedlib.report.headline import by_model, model_key
 from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_blocks
-from fusedlib.report.wording import NONE, count
+from fusedlib.report.wording import NONE
 
 _COLUMNS = (
     "model", "batch", "context", "stock TPOT (µs)", "fusedlib TPOT (µs)", "speed-up (95%)",
@@ -32,13 +32,15 @@ _KEY = (
     "TPOT is the time per output token, with the engine's scheduler and sampler. The control is "
     "stock against a second capture of itself, and should read 1.00. Graph alone is the speed-up "
     "of the model's CUDA graph, without the output head or the host. The byte floor is the time "
-    "that a step's weights and KV cache take at the bandwidth of a plain copy."
+    "that a step's weights and KV cache take at the bandwidth of a plain copy. A step's first "
+    "launch cannot use PDL; each further one without it marks a break by a foreign kernel."
 )
 
 
 def served_blocks(points: Sequence[ServedPoint]) -> list[Block]:
     """A table for each device and engine, then each start's details."""
     blocks: list[Block] = []
+    points = _in_headline_order(points)
     for (device, engine), here in _by_place(points).items():
         blocks += [Paragraph(Mark(f"{engine} on {device}")), Table(_COLUMNS, [*map(_row, here)], 1)]
     starts = {id(point.served): point for point in points}.values()
@@ -98,6 +100,11 @@ def start_blocks(run: Run, served: Served) -> list[Block]:
     return [Bullets([*lines, *served.subject.notes]), Caption(stale + origin)]
 
 
+def _in_headline_order(points: Sequence[ServedPoint]) -> list[ServedPoint]:
+    order = [model_key(group[0]) for group in by_model(points)]
+    return sorted(points, key=lambda point: [*order, model_key(point)].index(model_key(point)))
+
+
 def _by_place(points: Sequence[ServedPoint]) -> dict[tuple[str, str], list[ServedPoint]]:
     places: dict[tuple[str, str], list[ServedPoint]] = {}
     for point in points:
@@ -118,13 +125,8 @@ def _row(point: ServedPoint) -> list[str]:
         f"{paired_ratio(replay['off'], replay['on']).value:.2f}" if replay else NONE,
         f"{floor:,.0f}" if floor else NONE,
         f"{step.experts:.1f}" + " skewed" * step.skewed if step.experts else NONE,
-        _launches(LaunchCount(*step.launches)) if step.launches else NONE,
+        "{} of {}".format(*step.launches) if step.launches else NONE,
     ]
-
-
-def _launches(chain: LaunchCount) -> str:
-    broken = f", {count(chain.breaks, 'break')}" * bool(chain.early and chain.breaks)
-    return f"{chain.early} of {chain.total}{broken}"
 
 
 def _context(step: ServedStep) -> str:

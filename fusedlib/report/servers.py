@@ -5,7 +5,7 @@ from fusedlib.evidence.summary import Summary
 from fusedlib.report.document import Block, Caption, Line, Mark, Paragraph, Table
 from fusedlib.report.render import Document
 from fusedlib.report.verdicts import metric_cells, verdict_blocks
-from fusedlib.report.wording import proof, provenance, served_at
+from fusedlib.report.wording import count, proof, provenance, served_at
 
 _SHOWN = ("output_throughput", "mean_tpot_ms", "mean_ttft_ms")
 
@@ -26,7 +26,11 @@ def servers_blocks(run: Run, live: Run | None) -> list[Block]:
             details += verdict_blocks(served_at(record).capitalize(), verdict, advise=False)[:2]
         details += verdict_blocks("Accuracy", study.accuracy) if study.accuracy else []
     columns = ["timed", "metric", "off", "on", "change", "95% interval", "finding"]
-    table = [Table(columns, rows, grouped=1)] if rows else []
+    table: list[Block] = []
+    if rows:
+        first = run.serving[0]
+        title = f"{first.subject.model}, over {count(len(first.runs.get('on', [])), 'round')}"
+        table = [Paragraph(Mark(title)), Table(columns, rows, grouped=1)]
     subjects = [run.serving[0].subject] if run.serving else [s.subject for s in run.scores]
     about = [Caption(f"{subject.model}: {proof(subject)}.") for subject in subjects]
     return [*table, *details, *about, *provenance([run], live)]
