@@ -43,10 +43,16 @@ class ModelFindings:
         }
         self.fusions = blocks.single_fusions(model)
         self.steps: list[Estimate] = []
+        self.sweep: list[Estimate] = []
+        """These batches, the recorded ones and the powers of two, up to the plugin's limit."""
         self.no_floor: str | None = None
         try:
             shape = Shape(model, engine, tokens)
             self.steps = [records.estimate(shape, batch, context) for batch in batches]
+            sizes = {*batches, *(2**power for power in range(shape.limit.bit_length()))}
+            sizes |= {sample.point.step.batch for sample in records.samples}
+            taken = (size for size in sorted(sizes) if size * tokens <= shape.limit)
+            self.sweep = [records.estimate(shape, size, context) for size in taken]
         except InputError as error:  # a model that gains nothing needs no floor to say so
             if not (self.refusal and model.get("hidden_size") and model.heads):
                 raise
@@ -58,6 +64,16 @@ class ModelFindings:
         sizes = step_bytes(self.model, max(self.batches), self.context, self.model.experts)
         return sum(sizes.values()) / 1e9
 
+    @property
+    def losses(self) -> list[Estimate]:
+        return [step for step in self.sweep if step.loses]
+
+    @property
+    def max_batch(self) -> int | None:
+        """The largest batch that gains, if a larger one loses; 0 if some lose and none gains."""
+        largest = max((step.batch for step in self.sweep if step.gains), default=0)
+        return largest if any(step.batch > largest for step in self.losses) else None
+
     def floors(self, batch: int) -> dict[str, float]:
         sizes = (
             step_bytes(self.model, batch, self.context, tokens=self.tokens) if self.steps else {}
@@ -65,7 +81,12 @@ class ModelFindings:
         return {kind: size / self.records.bandwidth for kind, size in sizes.items()}
 
     def launch(self, engine: str) -> str | None:
-        return None if self.refusals[engine] else f"{SWITCH} {self._serve(engine)}"
+        """One engine's runs say nothing about where the other's kernels catch up."""
+        most = self.max_batch if engine == self.engine else None
+        if self.refusals[engine] or most == 0:
+            return None
+        limit = f" FUSEDLIB_MAX_BATCH={most * self.tokens}" if most else ""
+        return f"{SWITCH}{limit} {self._serve(engine)}"
 
     def proof(self) -> str | None:
         """The command that measures the gain on the user's own GPU."""
@@ -104,6 +125,8 @@ class ModelFindings:
             "blocks": [group._asdict() for group in self.blocks[self.engine]],
             "fusions": self.fusions,
             "steps": [step._asdict() for step in self.steps],
+            "losses": [step._asdict() for step in self.losses],
+            "max_batch": self.max_batch,
             "launch": self.launch(self.engine),
             "proof": self.proof(),
         }

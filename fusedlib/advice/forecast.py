@@ -1,14 +1,12 @@
 """Time per output token of a model that was never run, fitted to those that were.
 
-A step takes its bytes over the bandwidth, plus costs that cannot be negative: a share of the
-cache's and the experts' bytes, and a time for each block by its kind and the batch. Dense weights
-cost no share, since a large GEMM reads as fast as a copy. A step never beats the host's loop.
+A step takes its bytes over the bandwidth, plus costs that cannot be negative, most of them a time
+for each block. A block that fusedlib leaves keeps stock's costs. No step beats the host's loop.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
-from math import log2
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +18,9 @@ from fusedlib.models.quantization import quantization
 from fusedlib.plugins.rules import batch_limit
 
 FEWEST_MODELS = 3
-_HOST_BOUND = 1.3
+GEMV_TOKENS = 8
+"""As in `ops.linear`, which imports torch."""
+_HOST_BOUND = 1.1
 """A step this many times as long as its graph and its output head waits for the host."""
 _RIDGE = 0.03
 """Of fits that are about as good, take the one that spreads the time over more of its terms."""
@@ -45,7 +45,6 @@ class Shape:
         found = {
             "verify step": self.tokens > 1,
             DELTA: model.delta,
-            "MLA": model.latents,
             f"model with {self.stored} weights": self.stored not in (None, "fp8"),
             "sliding window": any(layer.attention == "sliding_attention" for layer in model.layers),
             "attention sink": model.sinks,
@@ -62,35 +61,52 @@ class Shape:
 
 
 class Work(NamedTuple):
-    """A step's floor in µs, and its terms in the blocks that fusedlib takes and in the others."""
+    """A step's floor in µs, and the amount of each term that has a cost."""
 
     floor: float
-    taken: Counter[str]
+    stock: Counter[str]
+    """Of all blocks, on the engine's kernels."""
     left: Counter[str]
+    """The part of that in the blocks that fusedlib leaves."""
+    ours: Counter[str]
+    """Of the blocks that it takes, on its kernels."""
 
 
 def work(
     shape: Shape, batch: int, context: int, bandwidth: float, experts: float | None = None
 ) -> Work:
+    """Terms are counts of blocks, but those that name bytes are in µs at the bandwidth."""
     sizes = step_bytes(shape.model, batch, context, experts, tokens=shape.tokens)
     us = {kind: size / bandwidth for kind, size in sizes.items()}
-    taken, left = Counter[str](), Counter[str]()
-    total = len(shape.model.layers)
+    step = Work(sum(us.values()), Counter(), Counter(), Counter())
+    total, tokens, fp8 = len(shape.model.layers), batch * shape.tokens, bool(shape.scaling)
     routed = sum(group.layers for group in shape.blocks if group.kind == MOE)
+    tiled = 1 < tokens <= GEMV_TOKENS
     for kind, layers, reason in shape.blocks:
-        terms: dict[str, float] = {"block": layers, "block, for each sequence": layers * batch}
-        terms["block, for each doubling of the batch"] = layers * log2(batch)
-        terms["FP8 block"] = layers * bool(shape.scaling)
-        if shape.scaling in ("tensor", "channel"):  # vLLM has other GEMMs for these
-            terms["FP8 block without block scales, for each sequence"] = layers * batch
-        if kind in (ATTENTION, DELTA):
-            terms["cache bytes"] = us["attention"] * layers / total
-        if kind == MOE:
-            terms["MoE block"] = layers
-            terms["MoE block, for each doubling of the batch"] = layers * log2(batch)
-            terms["expert bytes"] = us["experts"] * layers / routed
-        (left if reason else taken).update(terms)
-    return Work(sum(us.values()), +taken, +left)
+        cache = us["attention"] * layers / total * (kind in (ATTENTION, DELTA))
+        stock = {
+            "block": layers,
+            "block, for each token": layers * tokens,
+            # These come with dynamic activation scales, whose reductions stock cannot fuse away.
+            "FP8 block with channel or block scales": layers * fp8 * (shape.scaling != "tensor"),
+            "MoE block": layers * (kind == MOE),
+            "MLA block": layers * (kind == ATTENTION and bool(shape.model.latents)),
+            "cache bytes": cache,
+        }
+        dense = us["gemm"] * layers / (2 * total)
+        chosen = us["experts"] * layers / routed if kind == MOE else 0
+        ours = {
+            "block": layers,
+            "FP8 block": layers * fp8,
+            f"block at 2 to {GEMV_TOKENS} tokens": layers * tiled,
+            f"16-bit weight bytes at 2 to {GEMV_TOKENS} tokens": dense * (tiled and not fp8),
+            f"block above {GEMV_TOKENS} tokens": layers * (tokens > GEMV_TOKENS),
+            "expert bytes, for each token": chosen * tokens,
+            "cache bytes": cache,
+        }
+        step.stock.update(stock)
+        (step.left if reason else step.ours).update(stock if reason else ours)
+    return Work(step.floor, +step.stock, +step.left, +step.ours)
 
 
 class Sample(NamedTuple):
@@ -105,6 +121,10 @@ class Sample(NamedTuple):
     @property
     def name(self) -> str:
         return self.point.served.subject.model
+
+    @property
+    def device(self) -> str:
+        return self.point.run.environment.device
 
     @property
     def chained(self) -> bool:
@@ -141,15 +161,11 @@ class Fit:
 
     def __init__(self, recorded: Sequence[Sample]) -> None:
         self.stock = _costs(
-            [
-                (s.work.taken + s.work.left, s.work.floor, s.stock)
-                for s in recorded
-                if not s.waits("off")
-            ]
+            [(s.work.stock, s.work.floor, s.stock) for s in recorded if not s.waits("off")]
         )
         fitted = [s for s in recorded if s.chained and not s.waits("on")]
         self.ours = _costs(
-            [(s.work.taken, s.work.floor + _price(self.stock, s.work.left), s.ours) for s in fitted]
+            [(s.work.ours, s.work.floor + _price(self.stock, s.work.left), s.ours) for s in fitted]
         )
         self.host = min((s.ours for s in recorded if s.waits("on")), default=0.0)
         self.kinds = {kind for sample in fitted for kind in sample.shape.kinds}
@@ -161,8 +177,8 @@ class Fit:
 
     def __call__(self, step: Work) -> tuple[float, float]:
         """Stock and with fusedlib."""
-        shared = step.floor + _price(self.stock, step.left)
-        stock, ours = (shared + _price(costs, step.taken) for costs in (self.stock, self.ours))
+        stock = step.floor + _price(self.stock, step.stock)
+        ours = step.floor + _price(self.stock, step.left) + _price(self.ours, step.ours)
         return max(stock, self.host), max(ours, self.host)
 
 
@@ -188,6 +204,7 @@ class LeftOut(NamedTuple):
     """A recorded speed-up, and its forecast from the other models alone."""
 
     model: str
+    device: str
     batch: int
     context: int
     measured: float
@@ -198,16 +215,15 @@ class LeftOut(NamedTuple):
         return self.forecast and self.forecast / self.measured - 1
 
 
-def leave_one_out(recorded: Sequence[Sample]) -> list[LeftOut]:
+def leave_one_out(tested: Sequence[Sample], taught: Sequence[Sample]) -> list[LeftOut]:
     """Like a user's forecast, each knows only the config, and so assumes uniform routing."""
     rows = []
-    for name in dict.fromkeys(sample.name for sample in recorded):
-        fit = Fit([sample for sample in recorded if sample.name != name])
-        for sample in (s for s in recorded if s.name == name and s.chained):
+    for name in dict.fromkeys(sample.name for sample in tested):
+        fit = Fit([sample for sample in taught if sample.name != name])
+        for sample in (s for s in tested if s.name == name and s.chained):
             step, bandwidth = sample.point.step, sample.point.served.copy_bytes_per_us or 1
             stock, ours = fit(work(sample.shape, step.batch, step.context, bandwidth))
             forecast = None if fit.lacks(sample.shape) else stock / ours
-            rows.append(
-                LeftOut(name, step.batch, step.context, sample.stock / sample.ours, forecast)
-            )
+            where = sample.device, step.batch, step.context
+            rows.append(LeftOut(name, *where, sample.point.speedup.value, forecast))
     return rows

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from fusedlib.advice.blocks import NAMES
 from fusedlib.advice.findings import ENGINES, ModelFindings, TraceFindings
 from fusedlib.advice.forecast import LeftOut
-from fusedlib.advice.records import Estimate, Records
+from fusedlib.advice.records import LITTLE, Estimate, Records, names
 from fusedlib.advice.step import TracedStep
 from fusedlib.models.quantization import quantization
 from fusedlib.report.document import Block, Caption, Code, Heading, Mark, Paragraph, Table, words
 from fusedlib.report.wording import NONE
 
-LITTLE = 1.05
 _BAR = 44
 _NAME = 40
 
@@ -51,8 +50,11 @@ def model_blocks(found: ModelFindings) -> Iterator[Block]:
     if proof := found.proof():
         if found.refused_images:
             yield Paragraph(f"decode_layer does not serve {found.refused_images}.", "warning")
-        yield Paragraph("Switch it on, with fusedlib installed in the engine's environment:")
-        yield Code("\n".join(filter(None, map(found.launch, ENGINES))), "shell")
+        if found.losses:
+            yield Paragraph(_losses(found), "warning")
+        if found.launch(found.engine):
+            yield Paragraph("Switch it on, with fusedlib installed in the engine's environment:")
+            yield Code("\n".join(filter(None, map(found.launch, ENGINES))), "shell")
         yield Paragraph("Prove the gain on your own GPU:")
         yield Code(proof, "shell")
 
@@ -61,7 +63,7 @@ def _block_rows(found: ModelFindings) -> list[list[str]]:
     """A row names its engine only where the two differ."""
     engines: dict[tuple[str, str], list[str]] = defaultdict(list)
     for engine, groups in found.blocks.items():
-        rows = [(f": {kind} block, {layers} layers", left) for kind, layers, left in groups]
+        rows = [(f": {kind} block, {n} layer{'s' * (n > 1)}", left) for kind, n, left in groups]
         for what, left in rows or [("", found.refusals[engine])]:
             engines[what, f"no: {left}" if left else "yes"].append(NAMES[engine])
     return [
@@ -76,16 +78,34 @@ def _answer(found: ModelFindings) -> str:
     if all(step.speedup is None for step in found.steps):
         return f"decode_layer serves this model, but there is {found.steps[0].basis}."
 
-    def gain(step: Estimate) -> str:
-        if step.speedup is None:
-            return f"unknown at batch {step.batch}"
-        how = "recorded" if step.measured else "forecast" if step.stock_us else None
-        figure = f"{step.speedup:.2f}x"
-        if step.speedup < LITTLE:
-            figure = "little or nothing" if step.speedup > 1 / LITTLE else f"a loss, {figure},"
-        return f"{figure} at batch {step.batch}" + f" ({how})" * bool(how)
+    return f"decode_layer gives {'; '.join(map(_gain, found.steps))}."
 
-    return f"The gain from decode_layer is {'; '.join(map(gain, found.steps))}."
+
+def _gain(step: Estimate) -> str:
+    if step.speedup is None:
+        return f"an unknown gain at batch {step.batch}"
+    if not step.stock_us:
+        return f"little or nothing at batch {step.batch}"
+    figure = _times(step.speedup)
+    if step.loses:
+        figure = f"a loss, {figure},"
+    elif step.speedup < LITTLE:
+        figure = f"little or nothing, {figure},"
+    return f"{figure} at batch {step.batch} ({'recorded' if step.measured else 'forecast'})"
+
+
+def _losses(found: ModelFindings) -> str:
+    text = f"decode_layer is slower than stock: {'; '.join(map(_gain, found.losses))}. "
+    if found.max_batch == 0:
+        return f"{text}No batch clearly gains, so leave it off unless your own run shows a gain."
+    if found.max_batch:
+        text += (
+            f"The {NAMES[found.engine]} launch line sets FUSEDLIB_MAX_BATCH, so that batches "
+            f"above {found.max_batch} stay on the engine's own kernels. "
+        )
+    if found.max_batch is None or found.losses[0].batch < found.max_batch:
+        text += "A limit cannot avoid a loss below a batch that gains, so measure your own batches."
+    return text.strip()
 
 
 def _step_row(step: Estimate) -> list[str]:
@@ -101,13 +121,18 @@ def _basis(records: Records) -> str:
     seeded = not all(sample.point.served.subject.pretrained for sample in records.samples)
     text += (
         f"the speed of a plain copy. The baseline is stock {records.engine} on "
-        f"{records.samples[0].point.run.environment.device}, recorded for "
-        f"{', '.join(records.models)}{', with random weights' * seeded}."
+        f"{records.samples[0].device}, recorded for "
+        f"{', '.join(names(records.samples))}{', with random weights' * seeded}."
     )
+    if records.borrowed:
+        text += (
+            " Those are too few to fit, so a forecast takes its costs above the floor from "
+            f"{len(names(records.taught))} models on {records.taught[0].device}."
+        )
     if (error := records.worst_error) is not None:
         text += (
-            f" A forecast's range is the largest error, {error:.0%}, "
-            "with each of those models left out in turn."
+            f" A forecast's range covers the largest error, {error:.0%}, "
+            "with each recorded model left out in turn."
         )
     return text + " These runs are stale: fusedlib has changed since." * records.stale
 
@@ -117,25 +142,33 @@ def left_out_blocks(records: Records) -> list[Block]:
     if not records.left_out:
         why = f"too few models are recorded in {records.engine} on {records.device.name}"
         return [Paragraph(f"There is no forecast to test: {why}.")]
-    rows = [
-        [r.model, str(r.batch), f"{r.context:,}", _times(r.measured), _times(r.forecast), _error(r)]
-        for r in records.left_out
-    ]
+    rows = list(map(_left_out_row, records.left_out))
     errors = [abs(r.error) for r in records.left_out if r.error is not None]
     close = sum(error <= 0.1 for error in errors)
     answer = f"{close} of {len(errors)} forecasts are within 10% of the recorded speed-up."
+    if misses := [r for r in records.left_out if abs(r.error or 0) > 0.1]:
+        named = (f"{r.model} at batch {r.batch} and context {r.context:,}" for r in misses)
+        answer += f" The misses are {'; '.join(named)}."
     if untested := len(rows) - len(errors):
         answer += f" {untested} more points have none: no other model is of their kind."
     fit = records.fit
+    arms = fit.stock, fit.ours
     costs = [
-        [term, *(_cost(term, arm.get(term)) for arm in (fit.stock, fit.ours))] for term in fit.stock
+        [term, *(_cost(term, arm.get(term)) for arm in arms)]
+        for term in sorted(fit.stock | fit.ours)
     ]
+    columns = ["model left out", "GPU", "batch", "context", "recorded", "forecast", "error"]
     return [
         Paragraph(Mark(answer)),
-        Table(["model left out", "batch", "context", "recorded", "forecast", "error"], rows, 1),
+        Table(columns, rows, 2),
         Caption(_basis(records)),
         Table(["fitted cost above the floor", "stock", "fusedlib"], costs),
     ]
+
+
+def _left_out_row(row: LeftOut) -> list[str]:
+    figures = _times(row.measured), _times(row.forecast), _error(row)
+    return [row.model, row.device, str(row.batch), f"{row.context:,}", *figures]
 
 
 def _error(row: LeftOut) -> str:
@@ -143,7 +176,7 @@ def _error(row: LeftOut) -> str:
 
 
 def _cost(term: str, cost: float | None) -> str:
-    return NONE if cost is None else f"{cost:+.0%}" if "bytes" in term else f"{cost:.2f} µs"
+    return NONE if cost is None else f"{cost:+.1%}" if "bytes" in term else f"{cost:.2f} µs"
 
 
 def trace_blocks(traces: Sequence[TraceFindings], model: ModelFindings | None) -> Iterator[Block]:

@@ -1,5 +1,6 @@
 """A model's time per output token on one GPU: recorded, forecast, or only its floor."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import median
@@ -19,6 +20,7 @@ from fusedlib.advice.forecast import (
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served import newest
 
+LITTLE = 1.05
 _SAME_CONTEXT = 0.1
 
 
@@ -34,48 +36,66 @@ class Estimate(NamedTuple):
     speedup_range: tuple[float, float] | None = None
     measured: bool = False
 
+    @property
+    def loses(self) -> bool:
+        """Any loss that shows in print, but for a small one within a record's noise."""
+        noisy = self.measured and self.speedup_range and self.speedup_range[1] >= 1
+        return round(self.speedup or 1, 2) < (1 / LITTLE if noisy else 1)
+
+    @property
+    def gains(self) -> bool:
+        """A record counts beyond its noise, and a forecast only if it is more than a little."""
+        if self.measured and self.speedup_range:
+            return self.speedup_range[0] > 1
+        return (self.speedup or 1) >= LITTLE
+
 
 class Records:
     """The served runs of the newest recorded release of one engine on one GPU."""
 
     def __init__(self, runs: Sequence[Run], device: Device, engine: str) -> None:
         self.device, self.engine = device, engine
-        points = [
-            point
-            for point in newest(runs)
-            if known_device(point.run.environment.device) == device
-            and point.served.engine.split()[0] == engine
-        ]
-        if points:
-            self.engine = max(points, key=lambda p: p.run.environment.created).served.engine
-        self.samples = samples(point for point in points if point.served.engine == self.engine)
-        self.models = sorted({sample.name for sample in self.samples})
+        points = [point for point in newest(runs) if point.served.engine.split()[0] == engine]
+        if here := [p for p in points if known_device(p.run.environment.device) == device]:
+            self.engine = max(here, key=lambda p: p.run.environment.created).served.engine
+        by_device: dict[Device | None, list[Sample]] = defaultdict(list)
+        for sample in samples(point for point in points if point.served.engine == self.engine):
+            by_device[known_device(sample.device)].append(sample)
+        by_device.pop(None, None)
+        self.samples = self.taught = by_device[device]
+        if 0 < len(names(self.samples)) < FEWEST_MODELS:
+            # This GPU's few runs cannot fit the costs, but they can test those of another.
+            best = max(by_device.values(), key=lambda found: len(names(found)))
+            self.taught = best if len(names(best)) >= FEWEST_MODELS else self.samples
+        self.borrowed = self.taught is not self.samples
         copies = [sample.point.served.copy_bytes_per_us or 0 for sample in self.samples]
         self.bandwidth = median(copies) if copies else device.terabytes_per_s * 1e6
         """Bytes a microsecond: of a recorded copy, or else the nominal peak."""
 
     @cached_property
     def fit(self) -> Fit:
-        return Fit(self.samples)
+        return Fit(self.taught)
 
     @cached_property
     def left_out(self) -> list[LeftOut]:
-        return leave_one_out(self.samples) if len(self.models) >= FEWEST_MODELS else []
+        if len(names(self.taught)) < FEWEST_MODELS:
+            return []
+        return leave_one_out(self.taught + self.samples * self.borrowed, self.taught)
 
-    @cached_property
+    @property
     def worst_error(self) -> float | None:
         return max((abs(r.error) for r in self.left_out if r.error is not None), default=None)
 
     @property
     def stale(self) -> bool:
-        return any(sample.point.run.stale for sample in self.samples)
+        return any(sample.point.run.stale for sample in self.samples + self.taught)
 
     def estimate(self, shape: Shape, batch: int, context: int) -> Estimate:
         if sample := self._recorded(shape, batch, context):
             step, speedup = sample.point.step, sample.point.speedup
             return Estimate(
                 batch, step.context, sample.work.floor, "recorded", sample.stock, sample.ours,
-                sample.stock / sample.ours, speedup.interval, measured=True,
+                speedup.value, speedup.interval, measured=True,
             )  # fmt: skip
         step_work = work(shape, batch, context, self.bandwidth)
         found = Estimate(batch, context, step_work.floor, "")
@@ -83,20 +103,25 @@ class Records:
             why = f"above {shape.limit} tokens a step, " * bool(shape.limit)
             return found._replace(basis=f"{why}the engine's own kernels run", speedup=1.0)
         if (error := self.worst_error) is None:
-            few = f"fewer than {FEWEST_MODELS} models are" if self.models else "no model is"
+            few = f"fewer than {FEWEST_MODELS} models are" if self.samples else "no model is"
             return found._replace(basis=f"no forecast: {few} recorded on this GPU")
         if missing := self.fit.lacks(shape):
             return found._replace(basis=f"no forecast: no {missing} is recorded on this GPU")
         stock, ours = self.fit(step_work)
         # No run shows that the host can drive steps faster than the fastest one recorded.
-        fastest = min(min(sample.stock, sample.ours) for sample in self.samples)
+        fastest = min(min(sample.stock, sample.ours) for sample in self.taught)
         low, basis = max(stock, fastest) / max(ours, fastest), "forecast"
+        if self.borrowed:
+            basis += f" with the costs of {self.taught[0].device}"
         for kind in shape.kinds:
-            if len({sample.name for sample in self.samples if kind in sample.shape.kinds}) == 1:
-                basis = f"forecast from a single {kind}, and so untested"
+            if len(names([sample for sample in self.taught if kind in sample.shape.kinds])) == 1:
+                basis += f" from a single {kind}, and so untested"
+        if batch > max(sample.point.step.batch for sample in self.taught if sample.chained):
+            basis += ", beyond the recorded batches"
         if shape.model.ranks > 1:
             low, basis = 1, f"{basis}, without the all-reduces"
-        limits = min(low, stock / ours) / (1 + error), stock / ours * (1 + error)
+        # An error is a share of the true speed-up, so the range divides by it.
+        limits = min(low, stock / ours) / (1 + error), stock / ours / max(1 - error, 0.01)
         return Estimate(batch, context, step_work.floor, basis, stock, ours, stock / ours, limits)
 
     def _recorded(self, shape: Shape, batch: int, context: int) -> Sample | None:
@@ -105,6 +130,11 @@ class Records:
             for sample in self.samples
             if sample.point.step.batch == batch
             and abs(sample.point.step.context - context) <= _SAME_CONTEXT * context
+            and sample.chained == (batch * shape.tokens <= shape.limit)
             and sample.shape.identity == shape.identity
         )
         return next(found, None)
+
+
+def names(recorded: Sequence[Sample]) -> list[str]:
+    return sorted({sample.name for sample in recorded})

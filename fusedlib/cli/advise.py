@@ -1,5 +1,6 @@
 """`fusedlib advise`: what a model would gain, from its config or a profiler trace."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -38,12 +39,19 @@ def advise(
     one_form(as_json, markdown)
     sizes = counts(batches, "--batches") or []
 
-    from fusedlib import advice
+    # The imports and the staleness check build many lasting objects and almost no garbage.
+    # Collecting them, now and at exit, took a quarter of the command's time.
+    gc.disable()
+    try:
+        from fusedlib import advice
 
-    found = advice.advise(
-        model, device=device, batches=sizes, context=context, tensor_parallel=tp, engine=engine,
-        tokens=tokens, trace=trace or (), runs=runs or (),
-    )  # fmt: skip
+        found = advice.advise(
+            model, device=device, batches=sizes, context=context, tensor_parallel=tp,
+            engine=engine, tokens=tokens, trace=trace or (), runs=runs or (),
+        )  # fmt: skip
+    finally:
+        gc.freeze()
+        gc.enable()
     if as_json:
         print(json.dumps(found.to_json(), indent=2))
     else:

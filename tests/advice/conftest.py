@@ -11,6 +11,7 @@ from fusedlib.evidence.served_records import Served, ServedStep
 from fusedlib.models import Model, step_bytes
 
 BANDWIDTH = 4e6
+DYNAMIC = ("Qwen3-14B-FP8", "Qwen3-14B-FP8-dynamic", "Qwen3-30B-A3B-FP8")
 LAYER = [  # name, start, end and stream
     ("triton_red_fused_cutlass_scaled_mm_fused_add_rms_norm_1", 0, 2, 7),
     ("nvjet_sm90_tst_64x8_TNT", 1, 12, 7),  # starts early, under PDL
@@ -51,46 +52,39 @@ def trace(tmp_path):
 def true_times():
     """Stock and with fusedlib, by a law that is near the forecast's, but not the same."""
 
-    def times(name, batch, context=1024):
+    def times(name, batch, bandwidth=BANDWIDTH):
         model = Model(name)
-        us = {kind: size / BANDWIDTH for kind, size in step_bytes(model, batch, context).items()}
-        floor, layers, moe = sum(us.values()), len(model.layers), bool(model.experts)
-        stock = (
-            floor
-            + 0.05 * us["experts"]
-            + layers * (35 + 10 * ("FP8" in name) + 12 * moe + batch**0.5)
-            + 90
-        )
-        ours = (
-            floor
-            + 0.3 * us["attention"]
-            + layers * (13 + 4 * moe + 12 * moe * (batch > 1) + batch**0.7)
-            + 90
-        )
-        return stock, ours
+        us = {kind: size / bandwidth for kind, size in step_bytes(model, batch, 1024).items()}
+        floor, layers, moe = sum(us.values()) + 90, len(model.layers), bool(model.experts)
+        dynamic = name in DYNAMIC
+        stock = floor + layers * (35 + 10 * dynamic + 12 * moe + batch**0.5)
+        ours = floor + 0.3 * us["attention"] + 0.004 * batch**1.1 * us["experts"]
+        return stock, ours + layers * (13 + batch**0.7)
 
     return times
 
 
 @pytest.fixture
 def served(tmp_path, true_times):
-    def write(names, host_us=0):
+    def write(names, host_us=0, device="NVIDIA H200", bandwidth=BANDWIDTH, speedups=None):
         engines = []
         for name in names:
             steps = []
             for batch in (1, 4, 8, 32):
-                arms = dict(zip(("off", "on"), true_times(name, batch), strict=True))
+                arms = dict(zip(("off", "on"), true_times(name, batch, bandwidth), strict=True))
+                if speedups:
+                    arms["on"] = arms["off"] / speedups[batch]
                 us = {
                     arm: [max(time, host_us) * noise for noise in (0.99, 1, 1.01, 1, 1, 1)]
                     for arm, time in arms.items()
                 }
-                head = step_bytes(Model(name), 1, 1)["head"] / BANDWIDTH
+                head = step_bytes(Model(name), 1, 1)["head"] / bandwidth
                 replay = {arm: [time - head] * 6 for arm, time in arms.items()}
                 steps.append(ServedStep(batch, 1024, us, replay, 1, launches=(8, 8)))
             subject = Subject(name, False, ["decode_layer"], {"decode_layer": 1})
-            engines.append(Served("vllm 0.36.0", subject, BANDWIDTH, steps))
-        place = Environment("NVIDIA H200", False, {}, "made up", "2027-01-01T00:00:00", 0)
-        Run("decode_layer", place, {}, served=engines).save(path := tmp_path / "served.json")
+            engines.append(Served("vllm 0.36.0", subject, bandwidth, steps))
+        place = Environment(device, False, {}, "made up", "2027-01-01T00:00:00", 0)
+        Run("decode_layer", place, {}, served=engines).save(path := tmp_path / f"{device}.json")
         return [path]
 
     return write

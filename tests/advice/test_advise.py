@@ -7,10 +7,12 @@ import pytest
 import typer.main
 
 import fusedlib as fl
+from fusedlib.advice import forecast
 from fusedlib.cli import app
 from fusedlib.errors import InputError
 from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.models import read_config
+from fusedlib.ops.linear.kernel import GEMV_TOKENS
 
 DENSE = ["Qwen3-8B", "Qwen3-14B-FP8", "Qwen3-14B-FP8-dynamic", "Llama-3.1-8B-FP8", "Qwen2.5-7B"]
 ALL = [*DENSE, "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B", "Mixtral-8x7B-FP8"]
@@ -64,6 +66,67 @@ def test_a_model_that_is_left_out_has_no_part_in_its_own_forecast(served):
     assert all(f"{row['error']:+.1%} |" in table for row in rows(runs))
 
 
+def test_the_recorded_models_are_forecast_as_well_as_the_manual_says():
+    errors = [abs(row.error) for row in fl.advise("Qwen3-8B", device="H100").records.left_out]
+    assert (len(errors), sum(error <= 0.1 for error in errors)) == (30, 26)
+    assert max(errors) < 0.12
+
+
+def test_a_range_holds_a_speed_up_that_is_missed_as_widely_as_any_recorded_one():
+    advice = fl.advise("Qwen3-32B", batches=[1])
+    (step,), rows = advice.steps, advice.records.left_out
+    low, high = step.speedup_range
+    assert all(low - 1e-9 < step.speedup * r.measured / r.forecast < high + 1e-9 for r in rows)
+
+
+def test_the_forecast_changes_kernels_where_the_op_does():
+    assert forecast.GEMV_TOKENS == GEMV_TOKENS
+
+
+def test_a_gpu_with_one_recorded_model_borrows_the_costs_of_another(served, true_times):
+    runs = served(ALL) + served(["Qwen3-8B"], device="NVIDIA H100", bandwidth=2e6)
+    assert fl.advise("Qwen3-8B", device="H100", runs=runs).steps[0].measured
+    advice = fl.advise("Qwen3-32B", device="H100", batches=[1], runs=runs)
+    (step,) = advice.steps
+    assert (step.stock_us, step.fusedlib_us) == pytest.approx(true_times("Qwen3-32B", 1, 2e6), 0.02)
+    assert step.basis == "forecast with the costs of NVIDIA H200"
+    assert "| Qwen3-8B | NVIDIA H100 | 1 |" in advice.validation().markdown()
+
+
+@pytest.mark.parametrize(
+    ("speedups", "limit", "said"),
+    [
+        ((1.3, 1.2, 1.1, 1.02), None, "little or nothing, 1.02x, at batch 32"),
+        ((1.3, 1.2, 1.1, 0.98), 8, "a loss, 0.98x, at batch 32 (recorded)"),
+        ((1.3, 1.02, 0.9, 0.8), 4, "a loss, 0.90x, at batch 8"),
+        ((1.3, 1.2, 0.9, 1.2), None, "A limit cannot avoid"),
+        ((1.0, 0.9, 0.9, 0.9), 0, "leave it off"),
+    ],
+)
+def test_a_loss_is_said_and_the_launch_line_stops_at_the_largest_batch_that_gains(
+    served, speedups, limit, said
+):
+    runs = served(["Qwen3-8B"], speedups=dict(zip((1, 4, 8, 32), speedups, strict=True)))
+    assert said in " ".join(fl.advise("Qwen3-8B", runs=runs).text().split())
+    found = fl.advise("Qwen3-8B", batches=[1], runs=runs).to_json()
+    switches = ["FUSEDLIB_FUSIONS=decode_layer", *[f"FUSEDLIB_MAX_BATCH={limit}"] * bool(limit)]
+    launch = None if limit == 0 else " ".join([*switches, "vllm serve Qwen3-8B"])
+    assert (found["max_batch"], found["launch"]) == (limit, launch)
+
+
+def test_the_recorded_loss_limits_its_model_and_is_forecast_for_one_like_it(changed):
+    assert "FUSEDLIB_MAX_BATCH=8 vllm" in fl.advise("DeepSeek-V2-Lite").to_json()["launch"]
+    advice = fl.advise(changed("DeepSeek-V2-Lite", num_hidden_layers=40), batches=[32, 64])
+    assert all(step.loses and not step.measured for step in advice.steps)
+    assert ["beyond" in step.basis for step in advice.steps] == [False, True]
+    assert "FUSEDLIB_MAX_BATCH" in advice.to_json()["launch"]
+
+
+def test_a_record_does_not_count_above_the_limit_that_is_set(monkeypatch):
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "8")
+    assert [step.measured for step in fl.advise("DeepSeek-V2-Lite").steps] == [True, True, False]
+
+
 def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served, changed):
     small = changed("Qwen3-8B", num_hidden_layers=4)
     step = fl.advise(small, runs=served(ALL, host_us=2600)).steps[0]
@@ -78,7 +141,6 @@ def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served,
         ("Qwen3-8B", ALL, {"engine": "sglang"}, "no model is recorded"),
         ("Qwen3-32B", DENSE[:2], {}, "fewer than 3"),
         ("Qwen3-235B", DENSE, {}, "no MoE"),
-        ("DeepSeek-V2-Lite", ALL, {}, "no MLA"),
         ("Qwen3-8B", ALL, {"tokens": 4, "batches": [1, 8]}, "no verify step"),
     ],
 )
