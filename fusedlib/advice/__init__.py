@@ -46,7 +46,7 @@ class Advice(Document):
             found = {
                 "device": records.device.name,
                 "engine": records.engine,
-                "stale": records.stale,
+                "stale": any(run.stale for run in records.runs),
             }
             found |= self.model.to_json()
             found["left_out"] = [row._asdict() | {"error": row.error} for row in records.left_out]

@@ -10,7 +10,7 @@ from fusedlib.advice.records import LITTLE, Estimate, Records, names
 from fusedlib.advice.step import TracedStep
 from fusedlib.models.quantization import quantization
 from fusedlib.report.document import Block, Caption, Code, Heading, Mark, Paragraph, Table, words
-from fusedlib.report.wording import NONE
+from fusedlib.report.wording import NONE, staleness
 
 _BAR = 44
 _NAME = 40
@@ -134,7 +134,7 @@ def _basis(records: Records) -> str:
             f" A forecast's range covers the largest error, {error:.0%}, "
             "with each recorded model left out in turn."
         )
-    return text + " These runs are stale: fusedlib has changed since." * records.stale
+    return f"{text} {staleness(records.runs)}".strip()
 
 
 def left_out_blocks(records: Records) -> list[Block]:

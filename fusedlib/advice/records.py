@@ -87,8 +87,8 @@ class Records:
         return max((abs(r.error) for r in self.left_out if r.error is not None), default=None)
 
     @property
-    def stale(self) -> bool:
-        return any(sample.point.run.stale for sample in self.samples + self.taught)
+    def runs(self) -> list[Run]:
+        return [sample.point.run for sample in self.samples + self.taught]
 
     def estimate(self, shape: Shape, batch: int, context: int) -> Estimate:
         if sample := self._recorded(shape, batch, context):

@@ -78,9 +78,13 @@ class Run:
         return any(parts) and not self.environment.interpreted
 
     @property
+    def changed(self) -> set[str]:
+        """The ops and adapters that this run executed and that have changed since, or are gone."""
+        return {name for name, found in self.kernel_hashes.items() if built_in_hash(name) != found}
+
+    @property
     def stale(self) -> bool:
-        """Whether code that this run executed has changed since, or is gone."""
-        return any(built_in_hash(name) != found for name, found in self.kernel_hashes.items())
+        return bool(self.changed)
 
     def save(self, path: str | Path) -> None:
         """Write the file whole or not at all. It holds no absolute path."""

@@ -7,7 +7,7 @@ from statistics import median
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.report.document import Block, Caption, Code, Line, Mark, Paragraph, Table
-from fusedlib.report.wording import NONE, extent, factor, weights
+from fusedlib.report.wording import NONE, extent, factor, staleness, weights
 
 NONE_SERVED = (
     "These runs hold no timing inside vLLM or SGLang. With a GPU and vLLM, "
@@ -88,5 +88,4 @@ def _caption(groups: list[list[ServedPoint]], shared: list[str]) -> str:
         batches = extent((step.batch for step in steps), "{}")
         contexts = extent((step.context for step in steps), "{:,}")
         text += f" Other workloads: batch {batches}, context {contexts}."
-    stale = any(group[0].run.stale for group in groups)
-    return text + " Stale means that fusedlib's code has changed since the run." * stale
+    return f"{text} {staleness(group[0].run for group in groups)}".strip()

@@ -22,7 +22,7 @@ from fusedlib.report.document import (
 from fusedlib.report.headline import by_model, model_key
 from fusedlib.report.style import in_reading_order
 from fusedlib.report.verdicts import verdict_blocks
-from fusedlib.report.wording import NONE
+from fusedlib.report.wording import NONE, staleness
 
 _COLUMNS = (
     "model", "batch", "context", "stock TPOT (µs)", "fusedlib TPOT (µs)", "speed-up (95%)",
@@ -96,8 +96,8 @@ def start_blocks(run: Run, served: Served) -> list[Block]:
         )
     versions = ", ".join(f"{name} {number}" for name, number in run.environment.versions.items())
     origin = f"{run.environment.created[:10]}; {versions}; {run.environment.command}"
-    stale = "A kernel has changed since this run. " * run.stale
-    return [Bullets([*lines, *served.subject.notes]), Caption(stale + origin)]
+    origin = f"{staleness([run])} {origin}".strip()
+    return [Bullets([*lines, *served.subject.notes]), Caption(origin)]
 
 
 def _in_headline_order(points: Sequence[ServedPoint]) -> list[ServedPoint]:

@@ -54,9 +54,18 @@ def place(run: Run, live: Run | None) -> str:
 
 
 def origin(run: Run, live: Run | None) -> Line:
-    """The place, and whether the kernel has changed since."""
+    """The place, and whether the run is stale."""
     words = place(run, live)
     return (f"{words}, ", Mark("stale", "bad")) if run.stale else words
+
+
+def staleness(runs: Iterable[Run]) -> str:
+    """What has changed since these runs, or nothing if they are all fresh."""
+    if not (changed := {name for run in runs for name in run.changed}):
+        return ""
+    if changed <= {"vllm", "sglang"}:
+        return "Stale: the engine's plugin has changed since, but no kernel has."
+    return "Stale: code that ran has changed since."
 
 
 def places(runs: Iterable[Run], live: Run | None) -> list[str]:
@@ -72,7 +81,7 @@ def provenance(runs: Iterable[Run], live: Run | None) -> list[Caption]:
         when = "Measured live" if run is live else f"Recorded {made.created[:10]}"
         how = ", in Triton's interpreter" * made.interpreted
         words = f"{when} on {made.device}{how}; {versions(run)}. Command: {made.command}"
-        stale = Mark("Stale: the kernel has changed since this run. ", "bad")
+        stale = Mark(f"{staleness([run])} ", "bad")
         captions.append(Caption((stale, words) if run.stale else words))
     return captions
 

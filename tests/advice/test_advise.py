@@ -41,7 +41,10 @@ def test_a_copy_of_a_recorded_config_gets_its_record_and_any_other_a_forecast(
 
 
 @pytest.mark.parametrize("name", ["Qwen3-32B", "Llama-3-8B", "Qwen3-235B"])
-def test_a_model_that_was_never_run_is_forecast_inside_its_range(served, true_times, name):
+def test_a_model_that_was_never_run_is_forecast_inside_its_range(
+    served, true_times, name, monkeypatch
+):
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "32")
     for step in fl.advise(name, runs=served(ALL)).steps:
         stock, ours = true_times(name, step.batch)
         assert (step.stock_us, step.fusedlib_us) == pytest.approx((stock, ours), rel=0.05)
@@ -114,7 +117,16 @@ def test_a_loss_is_said_and_the_launch_line_stops_at_the_largest_batch_that_gain
     assert (found["max_batch"], found["launch"]) == (limit, launch)
 
 
-def test_the_recorded_loss_limits_its_model_and_is_forecast_for_one_like_it(changed):
+def test_no_recorded_model_loses_under_the_default_limits():
+    recorded = fl.advise("Qwen3-8B").records.samples
+    assert any(sample.point.speedup.value < 0.9 for sample in recorded)
+    for name in {sample.name for sample in recorded}:
+        found = fl.advise(name).to_json()
+        assert [step for step in found["losses"] if step["measured"]] == []
+
+
+def test_under_a_raised_limit_the_recorded_loss_is_said_and_forecast(changed, monkeypatch):
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "64")
     assert "FUSEDLIB_MAX_BATCH=8 vllm" in fl.advise("DeepSeek-V2-Lite").to_json()["launch"]
     advice = fl.advise(changed("DeepSeek-V2-Lite", num_hidden_layers=40), batches=[32, 64])
     assert all(step.loses and not step.measured for step in advice.steps)
@@ -123,8 +135,9 @@ def test_the_recorded_loss_limits_its_model_and_is_forecast_for_one_like_it(chan
 
 
 def test_a_record_does_not_count_above_the_limit_that_is_set(monkeypatch):
-    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "8")
     assert [step.measured for step in fl.advise("DeepSeek-V2-Lite").steps] == [True, True, False]
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "4")
+    assert [step.measured for step in fl.advise("DeepSeek-V2-Lite").steps] == [True, False, False]
 
 
 def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served, changed):
@@ -140,7 +153,7 @@ def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served,
         ("Qwen3-8B", ALL, {"device": "NVIDIA A100-SXM4-40GB"}, "no model is recorded"),
         ("Qwen3-8B", ALL, {"engine": "sglang"}, "no model is recorded"),
         ("Qwen3-32B", DENSE[:2], {}, "fewer than 3"),
-        ("Qwen3-235B", DENSE, {}, "no MoE"),
+        ("Qwen3-235B", DENSE, {"batches": [1, 8]}, "no MoE"),
         ("Qwen3-8B", ALL, {"tokens": 4, "batches": [1, 8]}, "no verify step"),
     ],
 )
@@ -204,7 +217,7 @@ def test_a_model_that_the_plugins_refuse_gets_the_reason_and_no_launch_line(
 def test_the_families_that_only_vllm_serves_get_a_floor_their_blocks_and_no_forecast(
     served, changed, name, fields, taken, untimed
 ):
-    advice = fl.advise(folder := changed(name, **fields), runs=served(ALL))
+    advice = fl.advise(folder := changed(name, **fields), batches=[1, 8], runs=served(ALL))
     found = advice.to_json()
     assert {b["kind"]: b["layers"] for b in found["blocks"] if not b["left"]} == taken
     assert all(s.floor_us and s.speedup is None and untimed in s.basis for s in advice.steps)

@@ -8,6 +8,7 @@ from fusedlib.evidence.summary import Summary
 from fusedlib.report.diagnosis import run_blocks
 from fusedlib.report.render import Document
 from fusedlib.report.summary import summary_document
+from fusedlib.report.wording import staleness
 from tests.synthetic_runs import full_run, run, serving, step, subject, timing
 
 
@@ -37,6 +38,13 @@ def test_losses_missing_peers_and_impossible_times_are_all_shown():
     assert row(text, "rope | sglang").endswith("| not installed |")
     assert "1 point with a time below the byte floor" in text
     assert "112% (beats the copy)" in text
+
+
+def test_a_stale_run_says_whether_a_kernel_has_changed():
+    plugin, both = (run(kernel_hashes=dict.fromkeys(n, "0")) for n in (["vllm"], ["vllm", "rope"]))
+    assert staleness([run()]) == ""
+    assert "no kernel has" in staleness([run(), plugin])
+    assert staleness([plugin, both]) == "Stale: code that ran has changed since."
 
 
 def test_what_limits_a_result_is_said_beside_it():

@@ -27,8 +27,8 @@ def started(folder, family, backend="reference", **fields):
 
 def logits(arms, arm):
     """Batches of 1 and 3, after prompts of up to three cache blocks."""
-    texts = accuracy.texts(arms.runner.model_config.hf_text_config, 4, TOKENS)
-    return torch.cat(accuracy.decode_logits(arms, arm, texts, TOKENS))
+    texts = accuracy.texts(arms.runner.model_config.hf_text_config, [1, 3], TOKENS)
+    return torch.cat(accuracy.decode_logits(arms, arm, texts, [1, 3], TOKENS))
 
 
 def typical_distance(arms):
@@ -43,7 +43,14 @@ def test_each_family_decodes_as_vllm_does(tmp_path, family):
         assert not arms.failure
         left = [site.where for site in arms.decode.chain.report.left]
         assert left == ["layers.0.self_attn", "layers.1.self_attn"] * (family == "deepseek_v2")
+        routed = any(block.kind == "MoE block" for block in arms.decode.chain.blocks)
+        assert arms.decode.chain.limit == (8 if routed else 32)
         assert 0 < typical_distance(arms) < 0.03
+
+
+@pytest.mark.parametrize(("limit", "batches"), [(32, [1, 3, 8, 20]), (8, [1, 3, 8, 8, 1, 3, 8])])
+def test_logits_are_decoded_in_batches_that_take_the_chain(limit, batches):
+    assert accuracy.logit_batches(32, limit) == batches
 
 
 def test_the_triton_kernels_run_once_for_each_block_of_each_decode_step(tmp_path):
@@ -98,6 +105,7 @@ def test_mxfp4_experts_are_read_in_vllms_hopper_layout(tmp_path):
     with started(tmp_path, "gpt_oss", quantization_config={"quant_method": "mxfp4"}) as arms:
         assert not arms.failure
         assert arms.decode.chain.blocks[1].ours.down.scaling == "mxfp4_hopper"
+        assert arms.decode.chain.limit == 8
         assert 0 < typical_distance(arms) < 0.03
 
 

@@ -30,7 +30,7 @@ _PAST = 16
 def check_config(config: Any) -> None:
     """Refuse a server that the chain cannot serve, before any weights load."""
     check_model(config.hf_config, config.dtype == torch.float16, "SGLang")
-    batch_limit(moe=False)
+    batch_limit()
     parallel, run = settings.get_parallel(), settings.get_exec()
     unserved = {
         "a model that does not generate text": not config.is_generation or run.dllm.dllm_algorithm,

@@ -33,7 +33,7 @@ def check_config(config: Any) -> None:
     """Refuse a server that the chain cannot serve, before any weights load."""
     model, parallel, offload = config.model_config, config.parallel_config, config.offload_config
     check_model(model.hf_config, model.dtype == torch.float16)
-    batch_limit(moe=False)
+    batch_limit()
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     drafts = config.speculative_config
     attention = getattr(config.attention_config.backend, "name", None)

@@ -15,7 +15,6 @@ from vllm import SamplingParams
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import Answer, Divergence
-from fusedlib.plugins.rules import DENSE_LIMIT
 from fusedlib.study.installed.arms import Arms
 from fusedlib.study.models.gsm8k import MAX_NEW_TOKENS, answer_problems, read_problems
 from fusedlib.study.models.logits import divergence
@@ -26,23 +25,22 @@ _BATCHES = (1, 3, 8, 20)
 """Each kernel's paths differ by batch, and those that are no graph's size have padding rows."""
 
 
-def logit_batches(prompts: int) -> list[int]:
+def logit_batches(prompts: int, limit: int) -> list[int]:
+    """None is above the limit, where both arms would run the engine's kernels."""
     sizes: list[int] = []
     while left := prompts - sum(sizes):
-        sizes.append(min(left, _BATCHES[len(sizes) % len(_BATCHES)]))
+        sizes.append(min(left, limit, _BATCHES[len(sizes) % len(_BATCHES)]))
     return sizes
 
 
-def texts(config: Any, prompts: int, tokens: int, tokenizer: Any = None) -> list[list[int]]:
+def texts(config: Any, batches: list[int], tokens: int, tokenizer: Any = None) -> list[list[int]]:
     """Sequences that end in `tokens` + 1 to decode, after prompts of all lengths in each batch."""
     random = np.random.default_rng(0)
     longest = min(LONGEST_PROMPT, config.max_position_embeddings - tokens - 2)
     if longest < 1:
         raise InputError(f"logit_tokens: {tokens} do not fit the model's context")
     lengths = [
-        int(length) + tokens + 1
-        for size in logit_batches(prompts)
-        for length in np.linspace(longest, 1, size)
+        int(length) + tokens + 1 for size in batches for length in np.linspace(longest, 1, size)
     ]
     if tokenizer is None:
         return [random.integers(config.vocab_size, size=n).tolist() for n in lengths]
@@ -58,11 +56,13 @@ def texts(config: Any, prompts: int, tokens: int, tokenizer: Any = None) -> list
     return list(map(text, lengths))
 
 
-def decode_logits(arms: Arms, arm: str, sequences: list[list[int]], tokens: int) -> list[Tensor]:
+def decode_logits(
+    arms: Arms, arm: str, sequences: list[list[int]], batches: list[int], tokens: int
+) -> list[Tensor]:
     """For each sequence, the logits after each of the `tokens` before its last."""
     arms.use(arm)
     found: list[Tensor] = []
-    for size in tqdm(logit_batches(len(sequences)), desc=f"logits, {arm}", unit="batch"):
+    for size in tqdm(batches, desc=f"logits, {arm}", unit="batch"):
         if arms.graphs["off"] and arms.descriptor(size) not in arms.graphs["off"]:
             raise Unavailable(f"vLLM has no decode graph for batch {size}, so its arms are one")
         batch = sequences[len(found) : len(found) + size]
@@ -114,13 +114,13 @@ def distance(baseline: Sequence[Tensor], arm: Sequence[Tensor]) -> Divergence:
     return Divergence(*map(list, zip(*rows, strict=True)))
 
 
-def answers(arms: Arms, arm: str, problems: int) -> list[Answer]:
+def answers(arms: Arms, arm: str, problems: int, limit: int) -> list[Answer]:
     """Problems start in waves: a step that prefills a newcomer would not take the chain."""
 
     def complete(prompts: Sequence[str], stops: Sequence[str], done: Callable[..., None]) -> None:
         options = SamplingParams(temperature=0, max_tokens=MAX_NEW_TOKENS, stop=list(stops))
-        for start in range(0, len(prompts), DENSE_LIMIT):
-            wave = list(prompts[start : start + DENSE_LIMIT])
+        for start in range(0, len(prompts), limit):
+            wave = list(prompts[start : start + limit])
             for index, reply in enumerate(arms.llm.generate(wave, options, use_tqdm=False), start):
                 done(index, reply.outputs[0].text)
 

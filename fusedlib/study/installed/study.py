@@ -20,9 +20,10 @@ from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE, Logits, Sc
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served
 from fusedlib.models import Model
+from fusedlib.models.quantization import quantization
 from fusedlib.ops import calls
 from fusedlib.paths import DATA
-from fusedlib.plugins.rules import DENSE_LIMIT, check_model
+from fusedlib.plugins.rules import LIMIT, batch_limit, check_model
 from fusedlib.plugins.switches import Switches
 from fusedlib.plugins.vllm.decode import needs_triton_experts
 from fusedlib.study.benchmarks.timing import copy_bandwidth
@@ -72,8 +73,14 @@ class VllmStudy:
                 f"batches: the timed steps reach position {longest:,}, and {options.model} ends at "
                 f"{self.text.max_position_embeddings:,}"
             )
+        self.limit = LIMIT
+        """The largest batch in which accuracy is measured."""
         if run.fusion == DECODE_LAYER:
             check_model(self.config, float16=False)
+            stored = quantization(self.model.config, self.model.source)
+            fp8 = stored and stored.format == "fp8"
+            self.limit = min(LIMIT, batch_limit(bool(self.model.experts) and not fp8))
+        self.logit_batches = accuracy.logit_batches(options.logit_prompts, self.limit)
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
         self.logit_tokens = options.logit_tokens or (320 if self.pretrained else 32)
         self.off_answers: list[Any] = []
@@ -97,11 +104,12 @@ class VllmStudy:
             loads += [Load(load.batch, load.shortest + more, load.longest + more) for load in timed]
         if "logits" in self.parts:
             more = self.logit_tokens + 2
-            batches = accuracy.logit_batches(options.logit_prompts)
-            loads += [Load(batch, more, accuracy.LONGEST_PROMPT + more) for batch in batches]
+            loads += [
+                Load(batch, more, accuracy.LONGEST_PROMPT + more) for batch in self.logit_batches
+            ]
         if "gsm8k" in self.parts:
             longest = accuracy.LONGEST_PROMPT + MAX_NEW_TOKENS
-            loads += [Load(batch, longest, longest) for batch in range(1, DENSE_LIMIT + 1)]
+            loads += [Load(batch, longest, longest) for batch in range(1, self.limit + 1)]
         return loads
 
     def start(self) -> None:
@@ -191,7 +199,7 @@ class VllmStudy:
     @cached_property
     def _texts(self) -> list[list[int]]:
         tokenizer = AutoTokenizer.from_pretrained(self.path) if self.pretrained else None
-        return accuracy.texts(self.text, self.options.logit_prompts, self.logit_tokens, tokenizer)
+        return accuracy.texts(self.text, self.logit_batches, self.logit_tokens, tokenizer)
 
     @gpu_turn(timed=False)
     def float32(self) -> None:
@@ -202,7 +210,10 @@ class VllmStudy:
     @gpu_turn(timed=False)
     def logits(self) -> None:
         arms, tokens, texts, exact = self.arms, self.logit_tokens, self._texts, self._exact
-        off, on = (accuracy.decode_logits(arms, arm, texts, tokens) for arm in ("off", "on"))
+        off, on = (
+            accuracy.decode_logits(arms, arm, texts, self.logit_batches, tokens)
+            for arm in ("off", "on")
+        )
         self._record(logits=accuracy.distance(off, on))
         if exact:
             found = Logits(
@@ -214,11 +225,11 @@ class VllmStudy:
 
     @gpu_turn(timed=False)
     def gsm8k_off(self) -> None:
-        self.off_answers = accuracy.answers(self.arms, "off", self.options.problems)
+        self.off_answers = accuracy.answers(self.arms, "off", self.options.problems, self.limit)
 
     @gpu_turn(timed=False)
     def gsm8k_on(self) -> None:
         if not self.off_answers:
             raise Unavailable("the off arm gave no answers")
-        on = accuracy.answers(self.arms, "on", self.options.problems)
+        on = accuracy.answers(self.arms, "on", self.options.problems, self.limit)
         self.run.scores.append(Scores(self._subject, self.off_answers, on))
