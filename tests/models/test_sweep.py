@@ -120,6 +120,17 @@ def test_a_type_that_types_json_lacks_is_refused():
             Model({"model_type": kind})
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_accepted_part_computes_what_transformers_modules_do(tools, kind):
+    """Sizes alone show neither a RoPE's pairs, nor a router's scores, nor a clamp."""
+    stated = model_types()[kind]["traits"]
+    if parts := {part: found for part, found in stated.items() if isinstance(found, dict)}:
+        with torch.random.fork_rng():
+            probed = tools[1].entry(kind, switches=False)["traits"]
+        assert {part: probed[part] for part in parts} == parts
+
+
 @pytest.mark.parametrize("kind", ["qwen3", "deepseek_v2"])
 def test_types_json_holds_what_transformers_does(tools, kind):
     with torch.random.fork_rng():

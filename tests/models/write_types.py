@@ -90,7 +90,7 @@ def other_values(name, value):
     return [2, 2.0, True, [2] * TINY["num_hidden_layers"]] if value is None else []
 
 
-def entry(kind):
+def entry(kind, switches=True):
     config_class = transformers.CONFIG_MAPPING[kind]
     aliases = dict(config_class.attribute_map)
     fields = {aliases.get(name, name): value for name, value in consulted(config_class).items()}
@@ -116,7 +116,7 @@ def entry(kind):
         why = "fusedlib could not build a small model of this type to compare with transformers"
         return {"defaults": {}, "traits": dict.fromkeys(PARTS, why)}
     known["traits"] = probe.find()
-    if any(isinstance(found, dict) for found in known["traits"].values()):
+    if switches and any(isinstance(found, dict) for found in known["traits"].values()):
         resolved = json.loads(probe.model.config.to_json_string(use_diff=False))
         changes = [
             (name, [value, usual.get(name)], other, [{name: value} for value in other])
@@ -125,8 +125,8 @@ def entry(kind):
             for other in [other_values(name, resolved.get(name, value))]
         ]
         changes += derived_changes(tiny, known, resolved)
-        switches = {name: switch(tiny, known, *change) for name, *change in changes}
-        known["switches"] = {name: found for name, found in switches.items() if found["traits"]}
+        probed = {name: switch(tiny, known, *change) for name, *change in changes}
+        known["switches"] = {name: found for name, found in probed.items() if found["traits"]}
     return known
 
 
