@@ -79,7 +79,8 @@ class LatentAttention:
     def __init__(self, module: Any, weights: Weights, table: Tensor, cache: Cache) -> None:
         self.table, self.cache, self.scale = table, cache, module.scaling
         self.heads, self.unrotated = module.num_heads, module.qk_nope_head_dim
-        self.style = "gptj" if getattr(module.config, "rope_interleave", True) else "neox"
+        pairs = module.config.model_type == "deepseek_v2" or module.config.rope_interleave
+        self.style = "gptj" if pairs else "neox"
         q_input = module.q_a_proj if module.q_lora_rank else module.q_proj
         self.widths = [q_input.out_features, module.kv_lora_rank, module.qk_rope_head_dim]
         self.input = weights.linear(q_input, module.kv_a_proj_with_mqa)

@@ -11,7 +11,12 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+)
 
 from fusedlib.errors import FusedlibError, InputError, Unavailable
 from fusedlib.models import model_names
@@ -20,6 +25,7 @@ from fusedlib.reference.weights import Scaling, Weight, scales_shape
 
 _REPLACED = tuple(f".{of}_scale" for of in ("input", "output", "activation", "q", "k", "v", "kv"))
 """Static scales of activations, where the engine's are dynamic, and of a cache that is 16-bit."""
+_GENERATION = "generation_config.json"
 
 
 @contextmanager
@@ -30,7 +36,7 @@ def loading(name: str) -> Iterator[None]:
     except FusedlibError:
         raise
     except (OSError, ValueError, RuntimeError, StrictDataclassError, SafetensorError) as error:
-        if Path(name).is_dir():
+        if Path(name).is_dir() or not isinstance(error, OSError):
             raise InputError(f"model: {name} cannot be loaded: {error}") from None
         raise Unavailable(
             f"model: {name} is no folder, none of {', '.join(model_names())}, "
@@ -60,29 +66,50 @@ def stored_quant(config: Any) -> str | None:
 
 
 def check_unchanged(model: Any) -> None:
-    """Refuse a model in memory with tensors that its config does not give, such as scales."""
+    """Refuse a model in memory whose tensors, modules or RoPE are not what its config gives."""
     with torch.device("meta"):
-        plain = AutoModelForCausalLM.from_config(model.config).state_dict()
-    for key, tensor in model.state_dict().items():
-        if key not in plain or tensor.shape != plain[key].shape or tensor.element_size() == 1:
-            raise InputError(
-                f"model: the engine would misread or ignore its {key}. "
-                "Pass a plain causal language model, or the folder of an FP8 checkpoint"
-            )
+        plain = AutoModelForCausalLM.from_config(model.config)
+    sizes = {key: tensor.shape for key, tensor in plain.state_dict().items()}
+    kinds = {key: type(module) for key, module in plain.named_modules()}
+    changed = [
+        k for k, x in model.state_dict().items() if x.shape != sizes.get(k) or x.itemsize == 1
+    ]
+    changed += [k for k, module in model.named_modules() if k and type(module) is not kinds.get(k)]
+    if changed:
+        raise InputError(
+            f"model: the engine would misread or ignore its {changed[0]}. "
+            "Pass a plain causal language model, or the folder of an FP8 checkpoint"
+        )
+    rotary = model.model.rotary_emb
+    built, stated = rotary.original_inv_freq, type(rotary)(model.config).original_inv_freq
+    if not built.is_meta and not (
+        built.shape == stated.shape
+        and torch.allclose(built.to(stated), stated, 2**-7, 2**-24)  # it may be cast to 16 bits
+    ):
+        raise InputError("model: its RoPE was built from other values than its config now has")
 
 
 def load_model(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, dict[nn.Module, Weight]]:
     """The unquantised transformers model, and the FP8 codes that its linear layers came from."""
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     options = {"config": config, "dtype": dtype, "output_loading_info": True}
+    options["ignore_mismatched_sizes"] = True  # so that the report names them
     codes: dict[str, Weight] = {}
     with loading(name):
         if quant := stored_quant(config):
-            state, codes = _read_fp8(name, quant == "fp8_per_group", dtype)
+            folder = _folder(name)
+            state, codes = _read_fp8(name, folder, quant == "fp8_per_group", dtype)
+            if (folder / _GENERATION).exists():
+                options["generation_config"] = GenerationConfig.from_pretrained(folder)
             del config.quantization_config
             model, report = architecture.from_pretrained(None, state_dict=state, **options)
         else:
             model, report = architecture.from_pretrained(name, use_safetensors=True, **options)
+    if misshapen := report["mismatched_keys"]:
+        key, found, wanted = min(misshapen)
+        raise InputError(
+            f"model: {name} holds {key} as {list(found)}, but its config.json gives {list(wanted)}"
+        )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model: {name} lacks {len(missing)} weights, such as {missing[0]}")
     if unused := sorted(report["unexpected_keys"]):
@@ -93,12 +120,16 @@ def load_model(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, dict[nn
     return model, {module: codes[path] for path, module in model.named_modules() if path in codes}
 
 
+def _folder(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    return Path(snapshot_download(name, allow_patterns=["*.safetensors", _GENERATION]))
+
+
 def _read_fp8(
-    name: str, blockwise: bool, dtype: torch.dtype
+    name: str, folder: Path, blockwise: bool, dtype: torch.dtype
 ) -> tuple[dict[str, torch.Tensor], dict[str, Weight]]:
     """transformers' own FP8 loaders need further packages, and drop the codes on a CPU."""
-    local = Path(name).is_dir()
-    folder = Path(name if local else snapshot_download(name, allow_patterns="*.safetensors"))
     state: dict[str, torch.Tensor] = {}
     codes = {}
     for file in sorted(folder.glob("*.safetensors")):

@@ -49,6 +49,13 @@ def check_supported(config: Any, context: int, rows: int) -> None:
         raise InputError(f"context {context} passes the model's sliding window of {window}")
     if not getattr(config, "is_causal", True):
         raise InputError("model: the engine's attention is causal, but is_causal is false")
+    if config.model_type.startswith("deepseek"):
+        if config.v_head_dim > config.qk_nope_head_dim + config.qk_rope_head_dim:
+            raise InputError("model: its v_head_dim is wider than a key, and the engine's is not")
+        if config.model_type == "deepseek_v2" and config.mlp_bias and not config.n_shared_experts:
+            raise InputError(
+                "model: mlp_bias with no shared experts adds a bias, and the engine none"
+            )
     longest = config.max_position_embeddings
     if config.rope_parameters["rope_type"] == "dynamic" and rows > longest:
         raise InputError(
@@ -166,8 +173,9 @@ class Decoder:
         tied = model.lm_head.weight is body.embed_tokens.weight  # whatever the config says
         self.head = self.embedding if tied else weights.tensor(model.lm_head.weight)
         self.norm = weights.norm(body.norm)
-        self.embedding_multiplier = getattr(config, "embedding_multiplier", 1)
-        self.logit_divisor = getattr(config, "logits_scaling", 1)
+        granite = config.model_type == "granitemoe"  # other families ignore these two fields
+        self.embedding_multiplier = config.embedding_multiplier if granite else 1
+        self.logit_divisor = config.logits_scaling if granite else 1
 
     def hidden(self, tokens: Tensor, batch: Batch, switches: LayerSwitches) -> Tensor:
         """The last layer's output [tokens, width], before the final norm."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusedlib.arguments import count
 from fusedlib.engine import unfused
 from fusedlib.engine.switches import LayerSwitches
 from fusedlib.engine.weights import Weights
@@ -54,6 +55,7 @@ def routing_options(router: Any, weights: Weights) -> dict[str, Any]:
         "scale": float(getattr(router, "routed_scaling_factor", 1)),
     }
     if hasattr(router, "num_group") and getattr(router, "topk_method", None) != "greedy":
+        count("topk_group", router.topk_group, 1)
         options |= {"num_groups": router.num_group, "topk_groups": router.topk_group}
     if hasattr(router, "e_score_correction_bias"):
         bias = weights.tensor(router.e_score_correction_bias, torch.float32, std=0.01)

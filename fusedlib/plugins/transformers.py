@@ -51,6 +51,8 @@ def fuse_model(
     family = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     if family not in FAMILIES:
         raise InputError(f"model must be of the type {', '.join(FAMILIES)}; got {family}")
+    if not model.base_model.layers:
+        raise InputError("model has no layers, so there is nothing to fuse")
     if model.training:
         raise InputError("model is in training mode, and the ops have no gradient: call eval()")
     if hooked := [name for name, module in model.named_modules() if "forward" in vars(module)]:

@@ -153,6 +153,90 @@ def test_attention_that_the_engine_would_compute_differently_is_refused(tiny, fi
         Engine(tiny("llama", **fields), **EXACT)
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"embedding_multiplier": 2.0, "logits_scaling": 3.0}),
+        ("deepseek_v2", {"rope_interleave": False}),
+    ],
+)
+def test_a_field_that_the_family_ignores_in_transformers_is_ignored(tiny, family, fields):
+    model = tiny(family, **fields)
+    found = Engine(model, quant=None, **EXACT).arm().logits(TOKENS)
+    torch.testing.assert_close(found, model(torch.tensor([TOKENS])).logits[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"v_head_dim": 32},
+        {"mlp_bias": True, "n_shared_experts": 0},
+        {"topk_group": 0},
+        {"num_hidden_layers": 0},
+    ],
+    ids=str,
+)
+def test_sizes_that_the_engine_cannot_serve_are_refused_by_name(tiny, fields):
+    with pytest.raises(InputError, match=next(iter(fields))):
+        Engine(tiny("deepseek_v2", **fields), **EXACT)
+
+
+def test_a_model_that_was_edited_in_memory_is_refused(tiny):
+    model = tiny("llama").half()
+    Engine(model.bfloat16().float(), **EXACT)
+    model.config.rope_parameters["rope_theta"] *= 2
+    with pytest.raises(InputError, match="RoPE was built from other values"):
+        Engine(model, **EXACT)
+    model.model.layers[1].mlp.act_fn = torch.nn.GELU()
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.act_fn"):
+        Engine(model, **EXACT)
+
+
+@pytest.fixture(params=["folder", "hub name"])
+def published(request, tmp_path, monkeypatch):
+    """An empty folder for a checkpoint, and the name that leads to it."""
+    if request.param == "folder":
+        return tmp_path, str(tmp_path)
+    repository, commit = tmp_path / "models--org--tiny", "a" * 40
+    for folder in "refs", f"snapshots/{commit}":
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    return repository / "snapshots" / commit, "org/tiny"
+
+
+def test_an_fp8_checkpoint_ends_at_the_tokens_of_its_generation_config(tiny, published):
+    folder, name = published
+    save_fp8(tiny("llama", eos_token_id=7), folder, "fp8_per_token")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    assert Engine(name, **EXACT).eos_ids == {7, 9}
+    (folder / "generation_config.json").unlink()
+    assert Engine(name, **EXACT).eos_ids == {7}
+
+
+def test_weights_that_only_modelopts_own_file_describes_are_refused(tiny, published):
+    folder, name = published
+    save_fp8(tiny("llama"), folder, "fp8_per_token")
+    set_recipe(folder, None)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(InputError, match=r"does not account for, such as .*weight_scale"):
+        Engine(name, **EXACT)
+    packed = torch.zeros(96, 32, dtype=torch.uint8)
+    add_tensors(folder, **{"model.layers.0.mlp.up_proj.weight": packed})
+    with pytest.raises(InputError, match=r"up_proj\.weight as \[96, 32\], but .* \[96, 64\]"):
+        Engine(name, **EXACT)
+
+
+def test_a_checkpoint_that_is_there_is_not_said_to_be_out_of_reach(tiny, published):
+    folder, name = published
+    tiny("llama").save_pretrained(folder)
+    (folder / "model.safetensors").write_text("{")
+    with pytest.raises(InputError, match="cannot be loaded"):
+        Engine(name, **EXACT)
+
+
 def test_a_missing_weight_is_an_error_and_never_random(tiny, tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     state = load_file(tmp_path / "model.safetensors")

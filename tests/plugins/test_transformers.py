@@ -146,6 +146,7 @@ def test_a_model_that_cannot_be_swapped_is_refused_untouched(tiny):
     for why, call in {
         "got gpt2": lambda: fuse_model(gpt2),
         "got str": lambda: fuse_model("Qwen/Qwen3-14B"),
+        "no layers": lambda: fuse_model(tiny("llama", num_hidden_layers=0)),
         "fusions": lambda: fuse_model(model, ["rope", "softmax"]),
         "backend": lambda: fuse_model(model, backend="cuda"),
         "eval": lambda: fuse_model(model.train()),
