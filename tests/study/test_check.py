@@ -17,9 +17,10 @@ import fusedlib as fl
 from fusedlib.ops.mla_norm_quant.reference import mla_norm_quant as plain_mla_norm_quant
 from fusedlib.ops.rms_norm_quant.reference import rms_norm_quant as plain_rms_norm_quant
 from fusedlib.study.checks.adapting import Adapted
-from fusedlib.study.checks.awkward import PLAIN, every_input
+from fusedlib.study.checks.awkward import PLAIN, TARGETED, every_input
 from fusedlib.study.checks.check import check_one
 from fusedlib.study.checks.worker import Worker
+from fusedlib.study.environment import default_device
 from tests.study.faulty_kernels import norm
 
 NORM = fl.FUSIONS["rms_norm_quant"]
@@ -72,6 +73,69 @@ def test_a_second_call_blames_neither_a_result_in_place_nor_a_shared_workspace()
         return in_place(workspace.copy_(x), weight, residual, eps)
 
     assert outcome(staged, awkward=every_input(NORM)["second call"]).status == "passed"
+
+
+def turning(change):
+    def kernel(positions, q, k, table, style):
+        return fl.rope(change(positions, len(table)), q, k, table, style=style)
+
+    return kernel
+
+
+def routing(softmax):
+    def kernel(logits, top_k, scoring, renormalize):
+        weights, ids = softmax(logits).topk(top_k)
+        return weights, ids.int()
+
+    return kernel
+
+
+def padded_softmax(logits):
+    count = logits.shape[1]
+    return torch.nn.functional.pad(logits, (0, -count % 64)).softmax(1)[:, :count]
+
+
+def softmax_from_zero(logits):
+    exp = (logits - logits.amax(1, keepdim=True).clamp(min=0)).exp()
+    return exp / exp.sum(1, keepdim=True)
+
+
+def overflowing_silu(x):
+    gate, up = x.float().chunk(2, 1)
+    silu = (gate * gate.exp() / (1 + gate.exp())).to(x.dtype)
+    return fl.quantize((silu * up).to(x.dtype), quant="fp8_per_token")[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "awkward", "kernel"),
+    [
+        ("rope", "Llama-3-8B", "first and far positions", turning(lambda p, _: p % 2**16)),
+        ("rope", "Llama-3-8B", "first and far positions", turning(lambda p, _: p.clamp(min=1))),
+        ("rope", "Llama-3-8B", "first and far positions", turning(lambda p, n: p % (n - 1))),
+        ("grouped_topk", "DeepSeek-V2-Lite", "odd expert count", routing(padded_softmax)),
+        ("grouped_topk", "DeepSeek-V2-Lite", "negative logits", routing(softmax_from_zero)),
+        ("silu_mul_quant", CASE, "large gates", overflowing_silu),
+    ],
+)
+def test_a_fault_that_plain_input_hides_has_an_input_of_its_own(name, case, awkward, kernel):
+    fusion = fl.FUSIONS[name]
+    assert outcome(kernel, case, fusion).status == "passed"
+    assert outcome(kernel, case, fusion, every_input(fusion)[awkward]).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["rope", "qk_norm_rope", "rope_cache", "decode_attention", "grouped_topk", "silu_mul_quant"],
+)
+def test_those_inputs_do_not_blame_our_own_kernels(name):
+    fusion = fl.FUSIONS[name]
+    kernel = partial(fusion.op, backend="triton")
+    for awkward in (a for a in TARGETED[name] if not a.refusable):
+        case = next(filter(awkward.suits, [*fusion.variants, *fusion.cases]))
+        found = check_one(
+            fusion, "yours", kernel, case, awkward, 3, torch.bfloat16, default_device()
+        )
+        assert found.status == "passed", found
 
 
 @pytest.mark.parametrize("gemma", [False, True])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 from fusedlib.fusions.fusion import Awkward, Case, Fusion, Inputs
 from fusedlib.fusions.judges import Finding, within
 from fusedlib.reference.formats import round_up
+from fusedlib.reference.rope_table import rope_table
 from fusedlib.reference.weights import Norm
 
 HUGE_OFFSET = 2**31
+_LONG_TABLE = 70_000
 
 
 def _embedded(before: int, after: int) -> Callable[[Tensor], Tensor]:
@@ -76,6 +78,27 @@ def _negated_norms(inputs: Inputs) -> Inputs:
 def _past_the_table(inputs: Inputs) -> Inputs:
     inputs["positions"][-1] = len(inputs["table"])
     return inputs
+
+
+@lru_cache(2)
+def _long_table(rotary_dim: int, device: torch.device) -> Tensor:
+    return rope_table(rotary_dim, _LONG_TABLE, base=1e6, device=device)
+
+
+def _at_the_ends(inputs: Inputs) -> Inputs:
+    """The last and first rows of a table that 16 bits cannot index, and one between."""
+    positions, table = inputs["positions"][:3], inputs["table"]
+    positions.copy_(positions.new_tensor([_LONG_TABLE - 1, 0, 40_001])[: len(positions)])
+    if "offsets" in inputs:
+        inputs["offsets"][:3] = positions // 3
+        positions -= inputs["offsets"][:3]
+    return {"table": _long_table(table.shape[1], table.device)}
+
+
+def _large_gates(x: Tensor) -> Tensor:
+    """Past 88, where float32's exp overflows. Negative ones stay, or right results underflow."""
+    gate, up = x.chunk(2, -1)
+    return torch.cat([gate.maximum(gate * 128), up], -1)
 
 
 def _on_ties(inputs: Inputs) -> Inputs:
@@ -151,6 +174,13 @@ _OUTSIDE = Awkward(
     edit=_past_the_table,
     refusable=True,
 )
+_ENDS = Awkward(
+    "first and far positions",
+    "a position is narrowed to 16 bits, or the table's first or last row is not served",
+    tokens=3,
+    edit=_at_the_ends,
+    suits=lambda case: case.params.get("rotary_dim") != 0,
+)
 _NEGATIVE = Awkward(
     "negative weights", "a weight's sign is lost: trained norms have both", weights=_negated
 )
@@ -181,9 +211,31 @@ TARGETED = {
     "linear": (replace(_NEGATIVE_NORM, suits=lambda case: case.params.get("norm", False)),),
     "experts": (_NEGATIVE_NORM,),
     "gated_delta": (_NEGATIVE_NORM,),
-    "rope": (_OUTSIDE,),
-    "qk_norm_rope": (_OUTSIDE,),
+    "rope": (_OUTSIDE, _ENDS),
+    "qk_norm_rope": (_OUTSIDE, _ENDS),
+    "rope_cache": (_ENDS,),
+    "decode_attention": (_ENDS,),
+    "silu_mul_quant": (
+        Awkward(
+            "large gates",
+            "exp(gate) overflows, or the gate is clamped: use gate / (1 + exp(-gate))",
+            _large_gates,
+            suits=lambda case: case.params.get("gated", True),
+        ),
+    ),
     "grouped_topk": (
+        Awkward(
+            "odd expert count",  # "odd width" has groups, which such a kernel need not take
+            "the experts that pad a block take part: load them as -inf",
+            params={"experts": 105},
+            suits=lambda case: "num_groups" not in case.params and case.params["top_k"] <= 105,
+        ),
+        Awkward(
+            "negative logits",
+            "the softmax's maximum starts from 0: start from -inf",
+            lambda logits: logits - 128,
+            suits=lambda case: case.params["scoring"] == "softmax",
+        ),
         Awkward(
             "large bias",
             "the bias is narrowed to the logits' dtype: keep it in float32",
