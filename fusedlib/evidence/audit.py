@@ -35,6 +35,8 @@ class Comparison:
     off: list[str]
     on: list[str]
     verdict: Verdict
+    incidental: bool = False
+    """The timings that an evaluation prints beside its score."""
 
     @property
     def why(self) -> str:
@@ -80,8 +82,10 @@ class Audit:
         }
 
     def leading(self, part: Part) -> Comparison | None:
-        """The comparison with the gravest verdict."""
+        """The gravest comparison. An evaluation's timings outrank no benchmark, short of harm."""
         found = [comparison for comparison in self.comparisons if comparison.part == part]
+        if not all(c.incidental for c in found):
+            found = [c for c in found if not c.incidental or c.verdict.alarm]
         verdict = gravest(comparison.verdict for comparison in found) if found else None
         return next((comparison for comparison in found if comparison.verdict is verdict), None)
 
@@ -147,11 +151,14 @@ def audit(
         found = groups.workloads(groups.distinct(members, notes))
         varying = groups.differing([entry.result for entry in members])
         for group in found:
+            if not paired:
+                groups.require_one_workload(group)
             before, after = (_in_order([e for e in group if e.arm == arm]) for arm in options)
             verdict = (speed if part == "speed" else _accuracy)(before, after, looks=len(found))
             runs = ([entry.title for entry in arm] for arm in (before, after))
             title = _title(group, varying)
-            comparisons.append(Comparison(part, title, next(runs), next(runs), verdict))
+            aside = part == "speed" and group[0].result.settings.get("workload") == "evaluation"
+            comparisons.append(Comparison(part, title, next(runs), next(runs), verdict, aside))
             claims = _false_claims([entry.result for entry in group], verdict.metrics)
             notes += [f"{title}: {claim}" if title else claim for claim in claims]
     if not comparisons:

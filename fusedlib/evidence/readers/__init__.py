@@ -11,7 +11,7 @@ from bs4.dammit import UnicodeDammit
 
 from fusedlib.errors import InputError
 from fusedlib.evidence.files import MAX_BYTES, read_bytes
-from fusedlib.evidence.readers import labels, lm_eval, values
+from fusedlib.evidence.readers import labels, layouts, lm_eval, values
 from fusedlib.evidence.readers.context import Context
 from fusedlib.evidence.readers.names import TIME, Name, split_title
 from fusedlib.evidence.readers.quoting import quotable
@@ -108,7 +108,7 @@ def _read(
 
 def _results(text: str, file: PurePath, unread: Unread, unnamed: Name | None) -> Iterator[Result]:
     samples, context = lm_eval.Samples(), Context(unread)
-    for item in scan(text):
+    for item in scan(layouts.without_html(text)):
         context.see(item.above)
         if isinstance(item, Json):
             found = _from_json(item, samples, unread)
@@ -136,7 +136,8 @@ def _from_table(table: Table, context: Context, unnamed: Name | None) -> list[Re
 def _heading_metric(heading: str) -> Name | None:
     """The metric of a table under "Mean TTFT (ms)", or under "RMSNorm on an H100 (us)"."""
     name, rest = split_title(heading)
-    return name if not rest or (name and name.key == TIME and name.unit) else None
+    about = all(w in ("on", "for", "at", "-") or labels.settings_in([w]) for w in rest.split())
+    return name if about or (name and name.key == TIME and name.unit) else None
 
 
 def _from_json(item: Json, samples: lm_eval.Samples, unread: Unread) -> list[Result]:

@@ -13,6 +13,10 @@ _MODEL = re.compile(
     r"|\bvllm serve )['\"]?([\w./~][\w./~-]{1,200})"
 )
 _FLAG = re.compile(r"--([\w-]{1,40})[ =](inf|[0-9]{1,9}(?:\.[0-9]{1,9})?)(?!\S)")
+_SIZES = {
+    "tp": re.compile(r"(?<!\S)--?(?:tp|tensor[-_]parallel)(?:[-_]size)?[ =]([0-9]{1,4})(?!\S)"),
+    "bs": re.compile(r"(?<!\S)--batch(?:[-_]size)?[ =]([0-9]{1,9})(?!\S| \d)"),
+}
 _LIMIT = re.compile(r"\blimit: ([0-9]{2,9})(?:\.0)?,")
 _FINISHED = re.compile(r"100%\|[^|]{0,300}\| *([0-9]{1,9})/")
 _FIGURE = re.compile(r"(?<![\w.#/=-])[-+]?\d[\d.,]*(?:[x%]|[mu\u03bc]?s)?(?![\w/-]|\.\w)")
@@ -48,8 +52,9 @@ class Context:
             result.settings = labels.settings_in(words) | self.stated | result.settings
             result.label, result.section = labels.label_and_section(self.headings, result.section)
             result.table = table
+        timed = max(results, key=lambda result: len(result.figures))
         for result in results:
-            if result.scores and (problems := _problems(result, results[0], asked)):
+            if result.scores and (problems := _problems(result, timed, asked)):
                 result.scores = {
                     name: replace(score, problems=problems) if score.error is None else score
                     for name, score in result.scores.items()
@@ -65,8 +70,9 @@ def _stated(lines: Lines) -> dict[str, float | str]:
     """The settings on which the commands agree."""
     found: dict[str, set[float | str]] = {}
     for _, line in lines:
-        for model in _MODEL.findall(line):
-            found.setdefault("model_id", set()).add(model)
+        for key, pattern in {"model_id": _MODEL, **_SIZES}.items():
+            for text in pattern.findall(line):
+                found.setdefault(key, set()).add(text)
         limits = [("num-prompts", limit) for limit in _LIMIT.findall(line)]
         for flag, value in (*_FLAG.findall(line), *limits):
             if (name := metric(flag)) and name.key in SETTINGS:
@@ -75,7 +81,10 @@ def _stated(lines: Lines) -> dict[str, float | str]:
 
 
 def _problems(result: Result, timed: Result, progress: list[int]) -> int | None:
-    """An evaluation's questions: its rate times its time, its progress bar, or its command."""
+    """An evaluation's questions: its column, its rate times its time, its bar, or its command."""
+    for key in ("questions", "problems", "samples"):
+        if re.fullmatch("[1-9][0-9]{0,8}", stated := str(result.settings.get(key))):
+            return int(stated)
     if result.settings.get("workload") != "evaluation":
         return None
     counted = timed.figures.get("request_throughput", 0) * timed.figures.get("duration", 0)

@@ -2,9 +2,15 @@
 
 from collections.abc import Callable, Hashable
 
+from fusedlib.errors import InputError
 from fusedlib.evidence.readers import labels
 from fusedlib.evidence.readers.arms import Entry, grouped, unsettled
+from fusedlib.evidence.readers.names import TIME
 from fusedlib.evidence.readers.result import Result
+
+_STEADY = ("total_input_tokens", "total_output_tokens", "output_throughput", "request_throughput")
+_STEADY_TIMES = (TIME, "mean_tpot_ms", "mean_e2el_ms", "mean_ttft_ms")
+_WIDEST_SCATTER = 1.5
 
 
 def distinct(entries: list[Entry], notes: list[str]) -> list[Entry]:
@@ -58,6 +64,22 @@ def workloads(entries: list[Entry]) -> list[list[Entry]]:
         for arm in ("off", "on"):
             _require_repeats([entry for entry in group if entry.arm == arm and not entry.listed])
     return sorted(groups, key=lambda group: min(entry.number for entry in group))
+
+
+def require_one_workload(group: list[Entry]) -> None:
+    """Refuse to pool unnumbered runs that lie as far apart in both arms as workloads do."""
+    if all(entry.listed or entry.result.round is not None for entry in group):
+        return
+    arms = [[e.result.figures for e in group if e.arm == arm] for arm in ("off", "on")]
+    known = [k for k in (*_STEADY, *_STEADY_TIMES) if all(k in e.result.figures for e in group)]
+    for key in [key for key in known if key in _STEADY] or known[:1]:
+        seen = [[figures[key] for figures in arm] for arm in arms if arm]
+        if all(max(got) > _WIDEST_SCATTER * min(got) > 0 for got in seen):
+            raise InputError(
+                f"{group[0].result.file}: {key} runs from {min(seen[0]):g} to {max(seen[0]):g} "
+                "within one arm, so these look like different workloads. Give each a heading or a "
+                "column on the left; if they are repeats, number the runs or pass --paired"
+            )
 
 
 def _key(level: int, entries: list[Entry]) -> Callable[[Result], Hashable]:

@@ -53,6 +53,9 @@ _SIZE = re.compile(
     r"|(?:num_)?tokens|(?:\w+_)?len|(?:in|out)(?=[=\d]))[ _=:-]{0,2}(\d+(?:\.\d+)?k?)(?![^\W_])",
     re.IGNORECASE,
 )
+_LENGTHS = re.compile(
+    r"\b(\d+k?) ?(?:in(?:put)?\W+(?=\d+k? ?out)|(?<=k)/(?=\d+k\b))(\d+k?)", re.IGNORECASE
+)
 _COMMIT = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{7,40}(?![^\W_])")
 _CHATTER = re.compile(
     r"^(?:tip|warning|info|error|fatal|starting|skipping|burstiness|(?:in|out)put tokens)\b"
@@ -61,12 +64,16 @@ _CHATTER = re.compile(
     r"|^(?!with|w/|before|after|baseline).*(?<!\S)--\w",
     re.IGNORECASE,
 )
+_MARKUP = re.compile(
+    r"</?(?:summary|details|b|strong|h\d|html|head|body|meta|link|p|div)\b[^<>]*>|<!--.*?-->"
+)
 _DEEPEST = 4
 
 
 @lru_cache(maxsize=4096)
 def _words(label: str) -> tuple[str, ...]:
     text = _COMMIT.sub(" ", bare(label).lower())
+    text = re.sub(r"= ?0\b", " false ", text)  # "fused=0" is not "fused"
     text = re.sub(r"\bw/?o\b", " without ", re.sub(r"\bw/(?!o\b)", " with ", text))
     return tuple(re.findall(r"[^\W\d_]+", text))
 
@@ -146,7 +153,8 @@ def arms_of(labels: Collection[str]) -> tuple[dict[str, Arm], str]:
     # A branch may be older or newer than a release, and "fused v2" is no baseline of "fused".
     release = (own <= {"v", "vllm", "sglang"} or own & _RELEASES) and _BRANCHES & set(words[known])
     akin = own & ((_WORDS[arm] | _KIN[arm]) - (set() if arm_of(known) else shared))
-    if release or (akin and _before_remark(rest[0]) != OTHER[arm]):
+    kernel = "fused" in words[known] and not arm_of(known)  # as in fused_moe beside cutlass_moe
+    if release or kernel or (akin and _before_remark(rest[0]) != OTHER[arm]):
         return named, ""
     return named | dict.fromkeys(rest, OTHER[arm]), rest[0]
 
@@ -186,6 +194,7 @@ def settings_in(texts: Sequence[str]) -> dict[str, float | str]:
     found: dict[str, float | str] = {}
     for text in texts:
         found |= {key.lower(): value for key, value in _SIZE.findall(text[:200])}
+        found |= {"isl": both[1], "osl": both[2]} if (both := _LENGTHS.search(text[:200])) else {}
         found |= {"gpu": gpu[0].upper()} if (gpu := _GPU.search(text[:200])) else {}
         found |= {"gpus": count[1]} if (count := _GPU_COUNT.search(text[:200])) else {}
         found |= {"model_id": model} if (model := model_in(text)) else {}
@@ -202,7 +211,7 @@ def heading(line: str) -> str:
     """The line without its decoration, or "" if it is a command, a prompt or a log's line."""
     if _CHATTER.search(line.strip()[:400]):
         return ""
-    text = re.sub(r"</?(?:summary|details|b|strong|h\d)>", "", line[:200])
+    text = _MARKUP.sub("", line[:200])
     text = without_round(text).strip(' \t*_`=-:|,;"')
     return text[1:-1] if re.fullmatch(r"\([^()]*\)", text) else text
 

@@ -13,15 +13,21 @@ SETTINGS = {
     "request_rate": ["request rate", "traffic request rate", "request rate configured", "qps"],
     "burstiness": ["burstiness"],
     "max_concurrency": ["max concurrency", "max request concurrency", "max reqeuest concurrency"],
-    "random_input_len": ["random input len", "input len", "input length", "isl"],
-    "random_output_len": ["random output len", "output len", "output length", "osl"],
+    "random_input_len": ["random input len", "random input", "input len", "input length", "isl"],
+    "random_output_len": [
+        "random output len",
+        "random output",
+        "output len",
+        "output length",
+        "osl",
+    ],
     "random_range_ratio": ["random range ratio"],
     "n-shot": ["n shot", "num fewshot", "num shots"],
 }
 SCORES = {
     "strict-match": ["strict"],
     "flexible-extract": ["flexible"],
-    "accuracy": ["accuracy", "acc", "exact match", "score", "pass 1"],
+    "accuracy": ["accuracy", "acc", "exact match", "score", "pass 1", "mean accuracy"],
     "acc_norm": ["acc norm"],
 }
 COUNTS = {
@@ -72,6 +78,12 @@ _TASK = re.compile(
     r"|hellaswag|winogrande|truthfulqa|piqa|boolq|lambada|mmmu|ceval|cmmlu|agieval|mgsm"
     r"|triviaqa|openbookqa|longbench|ruler|livecodebench|chartqa|docvqa|musr)(?![^\W_])"
 )
+_OTHER_QUANTITY = re.compile(
+    r"(?<![^\W_])(?<!\d )(?:len(?:gth)?|invalid|ppl|perplexity|loss|kld?|divergence|wer|errors?"
+    r"|correct|counts?|questions|problems|samples|tokens|time|latency)(?![^\W_])(?![ =:]*\d)",
+    re.IGNORECASE,
+)
+_OTHER_UNIT = re.compile(r"[(\[](?:[kmgt]i?b(?:/s)?|[gt]flop/?s?)[)\]]", re.IGNORECASE)
 _LONGEST = 100
 
 
@@ -96,6 +108,8 @@ def metric(label: str) -> Name | None:
         return None
     tasks = _TASK.findall(text)
     words = {_SYNONYMS.get(w, w) for w in re.findall(r"p\d+\.\d+|[^\W_]+", _TASK.sub(" ", text))}
+    if "throughput" in words:
+        words -= {"speed"}
     if words & {"strict", "flexible"}:
         words -= {"exact", "match", "extract", "accuracy", "acc"}
     key = _KEYS.get(frozenset(words)) if words or not tasks else "accuracy"
@@ -106,6 +120,20 @@ def metric(label: str) -> Name | None:
     unit = min(words & SECONDS.keys(), default="")
     key = _KEYS.get(frozenset(words - {unit})) or _latency(words - {unit}, unit)
     return Name(key, unit) if key else None
+
+
+def is_statistic(word: str) -> bool:
+    return bool(_STATISTIC.fullmatch(_SYNONYMS.get(word.lower(), word.lower())))
+
+
+def is_no_score(text: str) -> bool:
+    """Whether the words name another quantity, as in "Acc Length" or "WikiText PPL"."""
+    return bool(_OTHER_QUANTITY.search(text[:200]))
+
+
+def has_other_unit(text: str) -> bool:
+    """Whether the words state a unit that no known metric has, as in "Memory (GB)"."""
+    return bool(_OTHER_UNIT.search(text[:200]))
 
 
 def with_statistic(name: Name, words: Iterable[str]) -> Name:
@@ -142,5 +170,10 @@ def split_title(title: str) -> tuple[Name | None, str]:
         for start in range(len(words) - size + 1):
             rest = " ".join(words[:start] + words[start + size :])
             if name := metric("(s)" if rest == "s" and "(s)" in title else rest):
-                return name, " ".join(words[start : start + size]).strip(",")
+                other = " ".join(words[start : start + size]).strip(",")
+                if name.key in SCORES and is_no_score(other):
+                    return None, title
+                if _STATISTIC.match(name.key) and is_statistic(other):  # as in "mean (P99)"
+                    return None, title
+                return name, other
     return None, title

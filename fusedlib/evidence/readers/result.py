@@ -48,7 +48,7 @@ class Result:
         """A concurrency is the client's cap if it is printed whole, and else a measured mean."""
         key = "max_concurrency" if name.key == "concurrency" and number.step == 1 else name.key
         if key in SCORES:
-            self.scores[key] = Score(number.value, number.error)
+            self.scores[key] = Score(number.value, number.error, number.problems)
         elif key in SETTINGS:
             self.settings[key] = number.value
         else:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fusedlib.evidence.readers import labels
+from fusedlib.evidence.readers.layouts import is_pair
 from fusedlib.evidence.readers.lines import BANNER, lines
 from fusedlib.evidence.readers.names import SETTINGS, metric, split_title
 from fusedlib.evidence.readers.values import is_missing, is_number, unit_of
@@ -17,6 +18,8 @@ Lines = list[tuple[int, str]]
 
 _DELIMITERS = ("|", "\t", ";", "  ", ",")
 _PROGRESS = re.compile(r"\d%\|[^|]{0,300}\| *\d+/\d")
+_PHASE = re.compile(r"(?:Prefill|Decode|Total)[ \d]*\. ")
+"""SGLang's bench_one_batch, whose lines do not say which batch they time, or if it is a warm-up."""
 _RULE = re.compile(r"[\s|:+=,;\"\u2500-\u257f-]*")
 _MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)[\s|:-]*")
 
@@ -108,7 +111,7 @@ def _rows(
 ) -> tuple[str, str, list[list[str]]] | None:
     """A line that holds data, as a leading label, its delimiter and its rows."""
     open_delimiter = adjoining.delimiter if adjoining else ""
-    if _PROGRESS.search(line):
+    if _PROGRESS.search(line) or _PHASE.match(line):
         return None
     if len(line) < 400 and (found := _printed(line.strip(), under_banner or open_delimiter == ":")):
         return found[0], ":", found[1]
@@ -119,7 +122,8 @@ def _rows(
             return "", delimiter, [cells]
         if sum(map(bool, cells)) < 2 or (delimiter == "  " and cells[0].endswith((",", ":"))):
             continue
-        if any(map(is_number, cells)) or (metric(cells[0]) and all(map(is_missing, cells[1:]))):
+        named = metric(cells[0]) and all(is_missing(cell) or is_pair(cell) for cell in cells[1:])
+        if named or any(map(is_number, cells)):
             return "", delimiter, [cells]
         alike = delimiter == open_delimiter and len(cells) == len(header) and cells[0] != header[0]
         if ruled or alike:
@@ -155,11 +159,11 @@ def _printed(line: str, in_block: bool) -> tuple[str, list[list[str]]] | None:
 
 
 def _pair(text: str) -> list[str]:
-    """A label and a value, from "TTFT: 5" or from "5 tokens/s"."""
-    label, colon, value = text.partition(":")
-    if not colon:
-        value, _, label = text.partition(" ")
-    return [label.strip() if colon or "/" in label else "", value.strip()]
+    """A label and a value, from "TTFT: 5", "TTFT 5" or "5 tokens/s"."""
+    if len(parts := re.split(r":|=| (?=\d)", text, maxsplit=1)) == 2:
+        return [part.strip() for part in parts]
+    value, _, label = text.partition(" ")
+    return [label.strip() if "/" in label else "", value]
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -11,13 +11,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.readers import labels, values
+from fusedlib.evidence.readers import labels, layouts, values
+from fusedlib.evidence.readers.layouts import Row
 from fusedlib.evidence.readers.names import (
     COUNTS,
     SCORES,
     SETTINGS,
     TIME,
     Name,
+    has_other_unit,
+    is_no_score,
     metric,
     split_title,
     with_statistic,
@@ -30,13 +33,13 @@ from fusedlib.evidence.readers.values import is_missing, is_number, unit_of
 Role = Literal[
     "value", "words", "setting", "round", "date", "launch", "remark", "computed", "unknown"
 ]
-Row = tuple[int, list[str]]
 
 _COMPUTED = re.compile(
     r"\b(?:diff(?:erence)?|change|delta|ratio|gain|improvement|vs|std\w*|sd|error)\b|[δ∆%±]|speed.?up"
 )
 _DIFFERENCE = re.compile(r"(?i)reduction|savings?|saved|increase|decrease|drop|overhead")
 """Beside a metric, as in "TTFT reduction (ms)". Alone, each could name a kernel."""
+_PHASE = re.compile(r"(?i)prefill|decode|kernel")
 _CLAIM = re.compile(r"([0-9]{1,6}\.[0-9]{1,6}) ?[x\xd7]?")
 _NOT_READ = {
     "computed": "is computed from the others",
@@ -54,8 +57,8 @@ _TITLES: dict[Role, re.Pattern[str]] = {
     "launch": re.compile(r"launch"),
     "remark": re.compile(r"notes?|comments?|remarks?|version|status"),
     "setting": re.compile(
-        r"[bhkmnst]|bs|[tedp]p|top.?k|(?:\w+[ _])?(?:batch|tokens|size|len|length|dim|heads|hidden"
-        r"|experts|gpus|rate|context)"
+        r"[bhkmnst]|bs|[tedp]p|top.?k|(?!acc)(?:\w+[ _])?(?:batch|tokens|size|len|length|dim|heads"
+        r"|hidden|experts|gpus|rate|context|questions|problems|samples)"
     ),
 }
 
@@ -80,14 +83,18 @@ class Figure:
 
 def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Result]:
     """The table's runs. `unnamed` is the metric of a table that names none."""
-    header, rows = table.header, table.rows
+    header, rows = layouts.one_header(table.header, table.rows)
     titles = [title for _, row in rows for title in row] + header
     if not (unnamed and header) and not any(map(_measures, titles)):
         return []
     header, rows = _squared(header, rows)
+    header, rows = layouts.one_number_a_cell(header, rows)
+    if corner := _corner(header, rows):
+        header, unnamed = ["", *header[1:]], corner
     if unnamed:
         header, rows = _apart(header, rows)
-    roles = _roles(header, rows, table.delimiter)
+    block = table.delimiter == ":" and len(header) == 2
+    roles: list[Role] = ["words", "value"] if block else _roles(header, rows)
     rows = list(_unmerged(rows, roles))
     figures = list(_figures(header, rows, roles, unread, unnamed, table.delimiter == ":"))
     for i, role in enumerate(roles):
@@ -96,12 +103,14 @@ def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Resul
         ]
         if numbered and (why := _NOT_READ.get(role)):
             unread.add(f"the column {quotable(header[i])!r} {why}", *numbered)
+    if remarked := [figure.line for figure in figures if values.has_aside(figure.cell)]:
+        unread.add("a second number in a cell", *remarked)
     figures = _in_one_locale(figures, table.delimiter)
     about = {}
     for line, row in rows:
         with at_line(line):
             about[line] = _about(header, row, roles)
-    return [part for run in _runs(figures, about) for part in _parts(run, table.delimiter == ":")]
+    return [part for run in _runs(figures, about) for part in _parts(run, block)]
 
 
 @contextmanager
@@ -146,23 +155,50 @@ def _squared(header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]]:
     return header, [(line, (row + [""] * len(header))[: len(header)]) for line, row in rows]
 
 
-def _roles(header: list[str], rows: list[Row], delimiter: str) -> list[Role]:
-    if delimiter == ":":
-        return ["words", "value"]
+def _corner(header: list[str], rows: list[Row]) -> Name | None:
+    """The metric of a table that names it above its rows' labels, and nowhere else."""
+    first = [row[0] for _, row in rows]
+    if any(map(_measures, (*header[1:], *first))) or not _measures(header[0]):
+        return None
+    figures = any(is_number(cell) or _FAILURE.fullmatch(cell) for cell in first)
+    return None if figures else metric(header[0])
+
+
+def _roles(header: list[str], rows: list[Row]) -> list[Role]:
     columns = list(zip(*(row for _, row in rows), strict=True))
     roles = [_role(title, cells) for title, cells in zip(header, columns, strict=True)]
+    if any(labels.round_in(title) is not None for title in header):  # "Avg" beside "Run 1"
+        roles = [
+            "computed" if _SUMMARY.fullmatch(title.lower()) else role
+            for title, role in zip(header, roles, strict=True)
+        ]
     words = [cell for i, cells in enumerate(columns) if roles[i] == "words" for cell in cells]
     if "value" not in roles or any(map(_measures, words)):  # the rows name the metrics
         first = not words and roles[0] == "unknown" and len(roles) > 2 and not _arm(header[0])
         roles = ["value" if role == "unknown" else role for role in roles]
-        return ["setting" if header[0] else "round", *roles[1:]] if first else roles
+        return [_key_role(header[0], columns[0], False), *roles[1:]] if first else roles
     left = roles.index("value")
+    side_by_side = any(_arm(split_title(title)[1]) for title in header)
     for i in (i for i, role in enumerate(roles) if role == "unknown"):
         if _arm(header[i]):
             roles[i] = "value"
-        elif i < left and all(re.fullmatch(r"\d*", cell) for cell in columns[i]):
-            roles[i] = "setting" if header[i] else "round"
+        elif (
+            i == 0 and not header[0] and any(map(_arm, words)) and len(set(columns[0])) == len(rows)
+        ):
+            roles[i] = "round"  # a data frame's index, which may have gaps
+        elif i < left:
+            roles[i] = _key_role(header[i], columns[i], i > 0 and not side_by_side)
     return roles
+
+
+def _key_role(title: str, cells: Sequence[str], may_be_measured: bool) -> Role:
+    """An unknown column left of the figures tells workloads apart, unless it counts or measures."""
+    seen = {cell for cell in cells if not is_missing(cell)}
+    if not title and seen <= set(map(str, range(len(seen) + 1))):
+        return "round"
+    if may_be_measured and 2 * len(seen) > len(cells) and not all(map(str.isdigit, seen)):
+        return "unknown" if all(map(is_number, seen)) else "words"
+    return "setting"
 
 
 def _arm(title: str) -> bool:
@@ -172,7 +208,8 @@ def _arm(title: str) -> bool:
 def _role(title: str, cells: Sequence[str]) -> Role:
     name, rest = split_title(title)
     filled = [cell for cell in cells if not is_missing(cell)]
-    numeric = any(re.match(r"[-+~≈<>.]?\d", cell) and not _is_shape(cell) for cell in filled)
+    unshaped = (cell for cell in filled if labels.arm_of(title) or not _is_shape(cell))
+    numeric = any(re.match(r"[-+~≈<>.]?\d", cell) for cell in unshaped)
     numeric = numeric or any(map(is_number, filled)) or any(map(_FAILURE.fullmatch, filled))
     if "[hidden]" in quotable(f"{title}=x"):
         return "remark"
@@ -190,7 +227,7 @@ def _role(title: str, cells: Sequence[str]) -> Role:
     if _is_computed(title) or (filled and signed):
         return "computed"
     if any(map(metric, filled)) or not numeric:
-        return "words"
+        return "remark" if title and set(cells) <= {"n/a", "N/A"} else "words"
     return "value" if any(metric(f"({unit_of(cell)})") for cell in filled) and title else "unknown"
 
 
@@ -247,18 +284,23 @@ def _figures(
             cell = row[i]
             if name and not name.unit and header[i]:
                 name = name._replace(unit=(split_title(header[i])[0] or name).unit)
-            name = name or unnamed or (Name("accuracy") if task in words and scored else None)
+            if not name and not any(map(has_other_unit, (title, *words.values()))):
+                score = scored and task in words and not any(map(is_no_score, words.values()))
+                name = unnamed or (Name("accuracy") if score else None)
+            other = name and name.key in SCORES and is_no_score(header[i])
+            name = None if other else name
             name = _with_unit(name and with_statistic(name, words.values()), cell, named_rows)
             if name is None or (name.key == TIME and not (name.unit or unit_of(cell))):
                 if re.search(r"\d", cell):
-                    what = ", ".join(words.values()) if named_rows else header[i]
+                    by_row = not other and (named_rows or any(map(has_other_unit, words.values())))
+                    what = ", ".join(words.values()) if by_row else header[i]
                     unread.add(f"{quotable(what or row[0])!r} is not a known metric", line)
                 continue
             own = dict(words)
             if name.key in SCORES and across and of_row and of_row.task:
                 name = name._replace(task=of_row.task)
             elif name.key in SCORES and task in own:
-                name = name._replace(task=own.pop(task))
+                name = name._replace(task=f"{name.task} {own.pop(task)}".strip())
             elif across and of_row:
                 own = {i: row[i] for i in texts if row[i]}
             sizes = ((_setting(header[0] or "column"), title),) if is_number(title) else ()
@@ -278,7 +320,7 @@ def _is_summary(cell: str) -> bool:
 
 
 def _setting(title: str) -> Name:
-    name = metric(title) or Name(quotable(title.lower()))
+    name = metric(title) or Name(quotable(title.lower()) or "row")
     return Name("max_concurrency") if name.key == "concurrency" else name
 
 
@@ -288,7 +330,8 @@ def _row_metric(words: dict[int, str], whole: bool) -> tuple[Name | None, dict[i
         return name, {}
     for i, text in reversed(words.items()):
         name, rest = split_title(text)
-        if name and not (rest and whole and name.key not in SCORES and not _arm(rest)):
+        placed = not rest or _arm(rest) or _PHASE.fullmatch(rest)
+        if name and (placed or not whole or name.key in SCORES):
             return name, {j: rest if j == i else other for j, other in words.items()}
     return None, words
 
@@ -377,7 +420,7 @@ def _runs(figures: list[Figure], about: dict[int, Result]) -> Iterator[tuple[Res
         )
         for name, cell in first.settings:
             with at_line(first.line):
-                if name.key not in SETTINGS:
+                if name.key not in SETTINGS or (name.key.endswith("_len") and not is_number(cell)):
                     run.settings[name.key] = quotable(cell)
                 elif not is_missing(cell):
                     run.add(name, values.number(cell, name))

@@ -16,12 +16,14 @@ _TIME_UNIT = "|".join(sorted(SECONDS, key=len, reverse=True))
 _NUMBER = re.compile(
     r"[~≈']?(?P<value>[-+]?(?:(?:[1-9]\d{0,2}(?:[, '\u2019]\d{3})+|\d+)(?:\.\d*)?|\.\d+)"
     r"(?:e[-+]?\d{1,3})?|inf(?:inity)?)"
-    rf" ?(?P<unit>[%x\xd7]|{_TIME_UNIT}|{names.TOKEN_RATE}|{names.REQUEST_RATE})?"
+    rf" ?(?:(?P<open>\()?(?P<unit>[%x\xd7]|{_TIME_UNIT}|{names.TOKEN_RATE}|{names.REQUEST_RATE})"
+    r"(?(open)\)))?"
     rf"(?: ?(?:±|\+/?-) ?(?P<error>\d*\.?\d+) ?(?P<after>%|{_TIME_UNIT})?)?"
-    r"(?: ?\([^()]*\))?[^\w.,%]*",
+    r"(?P<aside> ?\([^()]*\)| ?[↑↓▲▼] ?[-+]?[\d.]+ ?%)?[^\w.,%]*",
     re.IGNORECASE,
 )
 _EITHER = re.compile(r"[~≈+-]?[1-9]\d{0,2}[.,]\d{3}(?![\d.,e])", re.IGNORECASE)
+_SHARE = re.compile(r"(?:([0-9]{1,3}(?:\.[0-9]{1,9})?) ?%? ?\()?([0-9]{1,7}) ?/ ?([0-9]{1,7})\)?")
 _DATE = re.compile(r"(20\d\d)[-/.]?(\d\d)[-/.]?(\d\d)[-T_ ](\d\d?)[-:]?(\d\d)(?:[-:]?(\d\d))?")
 
 
@@ -32,6 +34,7 @@ class Number(NamedTuple):
     step: float
     """One unit of the last printed digit."""
     error: float | None
+    problems: int | None = None
 
 
 def is_missing(cell: str) -> bool:
@@ -46,6 +49,12 @@ def is_number(cell: str) -> bool:
 def unit_of(cell: str) -> str:
     match = _match(cell) or _match(swap_marks(cell))
     return (match["unit"] or match["after"] or "").lower().replace("\xd7", "x") if match else ""
+
+
+def has_aside(cell: str) -> bool:
+    """Whether another figure follows the number, as in "5.2 (+3%)"."""
+    match = _match(cell) or _match(swap_marks(cell))
+    return bool(match and re.search(r"\d", match["aside"] or "") and not _counted(cell))
 
 
 def is_ambiguous(cell: str) -> bool:
@@ -70,6 +79,8 @@ def swap_marks(cell: str) -> str:
 def number(cell: str, name: Name) -> Number:
     """The cell as a value of this metric. A unit in the cell outranks one in the label."""
     match = _match(cell)
+    if name.key in SCORES and (counted := _counted(cell)):
+        return counted
     unit = unit_of(cell) or name.unit
     if not match or not _suits(unit, name.key):
         hint = "; write every number with a decimal point" if "," in cell else ""
@@ -89,6 +100,16 @@ def date_in(text: str) -> str:
     match = _DATE.search(text)
     parts = [int(part or 0) for part in match.groups()] if match else []
     return "{}-{:02}-{:02}T{:02}:{:02}:{:02}".format(*parts) if parts else ""
+
+
+def _counted(cell: str) -> Number | None:
+    """A score as "1250/1319" or "90% (27/30)". Alone, 94/95 may be two percentages."""
+    if not (match := _SHARE.fullmatch(cell)) or int(match[2]) > int(match[3]):
+        return None
+    asked = int(match[3])
+    share = int(match[2]) / max(asked, 1)
+    agrees = match[1] and any(abs(float(match[1]) / scale - share) < 0.006 for scale in (1, 100))
+    return Number(share, 0.0, None, asked) if (agrees if match[1] else asked > 100) else None
 
 
 def _match(cell: str) -> re.Match[str] | None:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fusedlib.errors import InputError
 from fusedlib.evidence.audit import audit
 
 
@@ -147,3 +148,157 @@ def test_rounds_are_paired_by_their_numbers_and_dates_reach_the_verdict():
 )
 def test_a_metric_may_be_named_outside_its_cells_row_and_column(table, key, wanted):
     assert ratios(audit(table), key) == pytest.approx(wanted)
+
+
+def arms(found, key):
+    metrics = (c.verdict.metrics.get(key) for c in found.comparisons)
+    return [value for metric in metrics if metric for value in (metric.off, metric.on)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|Concurrency|TTFT (ms)|\n|-|-|\n|1|300 → 310|\n|8|600 → 900 (+50%)|\n",
+        "|Metric|c=1|c=8|\n|-|-|-|\n|TTFT|0.3 -> 0.31 s|0.6 -> 0.9 s|\n",
+        "c=1\n- Mean TTFT: 300 -> 310 ms\n\nc=8\n- Mean TTFT: 600 -> 900 ms\n",
+        "|Concurrency|TTFT (PR / main)|\n|-|-|\n|1|310 / 300|\n|8|900 / 600|\n",
+        "|Concurrency|TTFT, this PR (main)|\n|-|-|\n|1|310 (300)|\n|8|900 (600)|\n",
+        "arm|bs|TTFT p99/mean\nmain|1|999/300\nPR|1|999/310\nmain|8|999/600\nPR|8|999/900\n",
+        "||TTFT (s)||TPOT||\n|-|-|-|-|-|\n|bs|main|PR|main|PR|\n|1|.3|.31|5|5|\n|8|.6|.9|7|7|\n",
+        "||main||PR||\n|-|-|-|-|-|\n|bs|TTFT|TPOT|TTFT|TPOT|\n|1|300|5|310|5|\n|8|600|7|900|7|\n",
+        "bs,main TTFT,PR TTFT\n,s,ms\n1,0.3,310\n8,0.6,900\n",
+        "|TTFT (s)|bs=1|bs=8|\n|-|-|-|\n|main|0.3|0.6|\n|PR|0.31|0.9|\n",
+        "## TTFT (ms) on H100\n|bs|main|PR|Memory (GB)|\n|-|-|-|-|\n|1|300|310|9|\n|8|600|900|9|\n",
+        "|bs|main TTFT|PR TTFT|\n|-|-|-|\n|1|0.3 (s)|310 (ms)|\n|8|600|900 ↑50%|\n",
+        "c=1\nmain: TTFT 300 ms, 9 tok/s\nPR: TTFT 310 ms, 9 tok/s\n"
+        "c=8\nmain: TTFT 600 ms, 9 tok/s\nPR: TTFT 900 ms, 9 tok/s\n",
+        '<table>\n<tr><th rowspan="2">Model</th><th rowspan="2">bs</th>'
+        '<th colspan="2">TTFT</th></tr>\n<tr><th>main</th><th>PR</th></tr>\n'
+        '<tr><td rowspan="2">Qwen3-8B</td><td>1</td><td>300</td><td><b>310</b></td></tr>\n'
+        "<tr><td>8</td><td>600</td><td>900</td></tr>\n</table>\n",
+    ],
+)
+def test_every_layout_of_one_sweep_gives_its_figures(text):
+    assert arms(audit(text), "mean_ttft_ms") == pytest.approx([300, 310, 600, 900])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "|arm|TTFT|\n|-|-|\n|main|30 → 31|\n|PR|60 → 90|\n",
+        "|bs|TTFT (Triton → AITER)|\n|-|-|\n|1|30 → 31|\n",
+        "|bs|TTFT|\n|-|-|\n|1|30 / 31|\n",
+        "|arm|GSM8K|\n|-|-|\n|main|94/95|\n|PR|93/95|\n",
+    ],
+)
+def test_two_numbers_in_a_cell_that_nothing_names_are_refused(text):
+    with pytest.raises(InputError, match="line 3"):
+        audit(text)
+
+
+@pytest.mark.parametrize(
+    ("title", "first", "second"),
+    [
+        ("ctx", "1k", "32k"),
+        ("Input len", "1K", "32K"),
+        ("sparsity", "0.5", "0.9"),
+        ("Prefix hit", "0%", "90%"),
+        ("Model", "0.6B", "30B-A3B"),
+        ("M,N,K", "1,64,64", "8,64,64"),
+        ("", "1", "4"),
+    ],
+)
+def test_rows_of_different_workloads_are_never_averaged(title, first, second):
+    found = audit(f"|{title}|main (us)|PR (us)|\n|-|-|-|\n|{first}|5|4|\n|{second}|6|7|\n")
+    assert arms(found, "time_us") == [5, 4, 6, 7]
+
+
+def test_runs_far_apart_in_both_arms_are_repeats_only_by_the_users_word():
+    text = "".join(f"{arm}\n" + "Output throughput: 2500\nOutput throughput: 500\n" for arm in "AB")
+    with pytest.raises(InputError, match="from 500 to 2500 within one arm"):
+        audit(text, off="A")
+    assert audit(text, off="A", paired=True).speed.metrics["output_throughput"].ratio == 1
+
+
+@pytest.mark.parametrize(
+    ("off", "on", "key"),
+    [
+        ("vllm serve m -tp 4", "vllm serve m --tensor-parallel-size 8", "tp"),
+        ("vllm bench latency --batch-size 1", "vllm bench latency --batch-size 8", "bs"),
+        ("bench --random-input 1024", "bench --random-input 64", "random_input_len"),
+        ("1k in / 1k out", "8k in / 1k out", "isl"),
+    ],
+)
+def test_arms_under_different_commands_are_not_comparable(off, on, key):
+    speed = audit(f"main\n{off}\nMean TTFT: 5\nPR\n{on}\nMean TTFT: 4\n").speed
+    assert speed.verdict == "not comparable"
+    assert key in speed.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "unread"),
+    [
+        ("|arm|Acc Length|GSM8K|\n|-|-|-|\n|main|2.9|95|\n|PR|2.4|85|\n", "Acc Length"),
+        ("|arm|GSM8K|GSM8K invalid|\n|-|-|-|\n|main|.95|0.0|\n|PR|.85|0.2|\n", "GSM8K invalid"),
+        ("Task,main,PR\nGSM8K,95,85\nWikiText PPL,8.1,19.5\n", "WikiText PPL"),
+        ("Task,main,PR,PR latency (s)\nGSM8K,95,85,20\n", "PR latency (s)"),
+    ],
+)
+def test_a_quantity_beside_a_score_is_no_score(text, unread):
+    found = audit(text)
+    assert arms(found, "accuracy") == pytest.approx([0.95, 0.85])
+    assert f"{unread!r} is not a known metric" in found.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Task,main,PR\nGSM8K,162/200,121/200\n",
+        "Task,main,PR\nGSM8K (5-shot),81% (162/200),60.5% (121/200)\n",
+        "Task,Questions,main,PR\nGSM8K,200,0.81,0.605\n",
+        "".join(
+            f"{arm}\nAccuracy: {score}\nTotal latency: 20.0 s\nQuestions per second: 10.0\n"
+            for arm, score in (("main", 0.81), ("PR", 0.605))
+        ),
+    ],
+)
+def test_a_stated_count_of_problems_gets_fishers_test(text):
+    found = audit(text)
+    assert found.accuracy.metrics["accuracy"].p == pytest.approx(9.5e-6, rel=0.01)
+    assert "gsm8k" in found.comparisons[-1].title or "GSM8K" not in text
+
+
+@pytest.mark.parametrize("names", [("fused=0", "aiter"), ("fused_moe", "cutlass_moe")])
+def test_fused_as_part_of_a_label_makes_no_baseline_of_the_other(names):
+    with pytest.raises(InputError, match="cannot be told apart"):
+        audit("kernel,time (us)\n{},5\n{},6\n".format(*names))
+
+
+def test_a_mean_beside_its_runs_and_a_second_number_in_a_cell_are_listed():
+    found = audit("|tok/s|Run 1|Run 2|Avg|\n|-|-|-|-|\n|main|10|12|11|\n|PR|20|24 (88)|22|\n")
+    assert [len(c.on) for c in found.comparisons] == [2]
+    assert arms(found, "output_throughput") == [11, 22]
+    assert "'Avg' is computed" in found.notes[0]
+    assert found.notes[1].endswith("line 4: a second number in a cell.")
+
+
+def test_an_evaluations_timings_do_not_outrank_a_benchmark():
+    printout = "{}\nAccuracy: 0.9\nLatency: 20.0 s\nOutput throughput: {} token/s\n"
+    evaluations = printout.format("main", 6000) + printout.format("PR", 6200)
+    runs = "Speed\nmain tok/s,PR tok/s\n1000.1,1100.2\n1001.3,1102.5\n1002.2,1101.9\n"
+    assert audit(evaluations).speed.verdict == "not comparable"
+    assert audit(evaluations + runs, paired=True).speed.verdict == "gain"
+
+
+def test_bench_one_batchs_lines_give_no_number():
+    line = "{}\nTotal. latency:  0.137 s, throughput:   7591.24 token/s\n"
+    with pytest.raises(InputError, match="holds no results"):
+        audit(line.format("Before") + line.format("After"))
+
+
+def test_html_in_a_reply_and_damaged_html_change_nothing():
+    reply = "<table><tr><td>1</td></tr><tr><td>2</td></tr></table>"
+    runs = {"off": {"output_throughput": 4, "texts": [reply]}, "on": {"output_throughput": 5}}
+    found = audit(json.dumps(runs) + "\n<table><![x[ ]]></table>\n<table><tr><td>7<td>8</table>")
+    assert arms(found, "output_throughput") == [4, 5]
+    assert "line 3: numbers outside" in found.notes[-1]
