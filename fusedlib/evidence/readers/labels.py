@@ -59,8 +59,9 @@ _LENGTHS = re.compile(
 _COMMIT = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{7,40}(?![^\W_])")
 _CHATTER = re.compile(
     r"^(?:tip|warning|info|error|fatal|starting|skipping|burstiness|(?:in|out)put tokens)\b"
-    r"|\d\d:\d\d[:,<]|^export |^namespace\(|gen_kwargs|^sep=|^\$ |^PS \w:|@[\w.-]+[: ].*[$#%>]"
+    r"|\d\d:\d\d[:,<]|^export |^namespace\(|gen_kwargs|^sep=|^PS \w:|@[\w.-]+[: ].*[$#%>]"
     r"|^\W*(?:bash|sh|text|console|shell|json|log|python|details|summary)\W*$|%\||\.\.\.$"
+    r"|^\$ |[\w~\])]\$(?: |$)|\bgit:\(|[\u279c\u276f]|^[a-z][\w.-]*[%#] |^[a-z]:\\.*>"
     r"|^(?!with|w/|before|after|baseline).*(?<!\S)--\w",
     re.IGNORECASE,
 )

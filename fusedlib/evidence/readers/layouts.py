@@ -58,11 +58,13 @@ def one_header(header: list[str], rows: list[Row]) -> tuple[list[str], list[Row]
     under = rows[0][1] if len(rows) > 1 else []
     grouped = len(set(filter(None, header[1:]))) < len(header[1:])
     titles = sum(not is_missing(cell) for cell in under[1:]) > 1 and not any(map(is_number, under))
-    units = any(under) and all(unit_of(f"1 {cell}") for cell in under if cell)
+    filled = [cell for cell in under if not is_missing(cell)]
+    units = filled and all(unit_of(f"1 {cell}") and not is_number(cell) for cell in filled)
     if not (((grouped and titles) or units) and len(under) == len(header)):
         return header, rows
     joined, group = [], ""
     for over, title in zip(header, under, strict=True):
+        title = "" if is_missing(title) else title
         group = over or (group if title else "")
         joined.append(f"{group} {title}".strip())
     return joined, rows[1:]

@@ -166,7 +166,7 @@ def arms(found, key):
         "arm|bs|TTFT p99/mean\nmain|1|999/300\nPR|1|999/310\nmain|8|999/600\nPR|8|999/900\n",
         "||TTFT (s)||TPOT||\n|-|-|-|-|-|\n|bs|main|PR|main|PR|\n|1|.3|.31|5|5|\n|8|.6|.9|7|7|\n",
         "||main||PR||\n|-|-|-|-|-|\n|bs|TTFT|TPOT|TTFT|TPOT|\n|1|300|5|310|5|\n|8|600|7|900|7|\n",
-        "bs,main TTFT,PR TTFT\n,s,ms\n1,0.3,310\n8,0.6,900\n",
+        "bs,main TTFT,PR TTFT\n-,s,ms\n1,0.3,310\n8,0.6,900\n",
         "|TTFT (s)|bs=1|bs=8|\n|-|-|-|\n|main|0.3|0.6|\n|PR|0.31|0.9|\n",
         "## TTFT (ms) on H100\n|bs|main|PR|Memory (GB)|\n|-|-|-|-|\n|1|300|310|9|\n|8|600|900|9|\n",
         "|bs|main TTFT|PR TTFT|\n|-|-|-|\n|1|0.3 (s)|310 (ms)|\n|8|600|900 ↑50%|\n",
@@ -302,3 +302,17 @@ def test_html_in_a_reply_and_damaged_html_change_nothing():
     found = audit(json.dumps(runs) + "\n<table><![x[ ]]></table>\n<table><tr><td>7<td>8</table>")
     assert arms(found, "output_throughput") == [4, 5]
     assert "line 3: numbers outside" in found.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "box7:vllm ada$ ./run.sh",
+        "box7% ./run.sh",
+        "\u279c ada git:(main) ./run.sh",
+        "D:\\ada>run.bat",
+    ],
+)
+def test_a_prompt_with_no_login_in_it_is_no_heading_either(prompt):
+    found = audit(f"{prompt}\nmain tok/s,PR tok/s\n10,20\n")
+    assert [c.title for c in found.comparisons] == [""]
