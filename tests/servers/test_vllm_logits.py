@@ -91,8 +91,9 @@ def test_300_decode_steps_give_transformers_logits(tmp_path, family):
     ],
 )
 def test_accepted_and_rejected_drafts_leave_the_logits_of_plain_decoding(
-    tmp_path, family, count, backend, steps
+    tmp_path, monkeypatch, family, count, backend, steps
 ):
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", str(len(PROMPTS) * (count + 1)))
     model = write_checkpoint(tmp_path, family, max_position_embeddings=400)
     with engine(tmp_path, **CHECKPOINT, **ngram(count)) as arms:
         assert (arms.failure, arms.decode.chain.report.left) == ("", [])

@@ -91,6 +91,8 @@ def install(patch):
     utils._MODEL_ARCH_BY_HASH.clear()
     patch.setattr(model, "gemma_add_rms_norm", add_norm)
 
+    # On some CPUs vLLM repacks the convolution's weight, with a compiled op.
+    patch.delattr("vllm._cpu_ops.causal_conv1d_weight_pack", raising=False)
     patch.setattr(layer, "current_platform", NotCpu())
     patch.setattr(layer, "fla_chunk_gated_delta_rule", prefill)
     patch.setattr(layer, "causal_conv1d_fn", convolve_prompts)
