@@ -13,7 +13,7 @@ from fusedlib.errors import InputError
 from fusedlib.evidence.files import MAX_BYTES, read_bytes
 from fusedlib.evidence.readers import labels, layouts, lm_eval, values
 from fusedlib.evidence.readers.context import Context
-from fusedlib.evidence.readers.names import TIME, Name, split_title
+from fusedlib.evidence.readers.names import TIME, Name, split_title, stated_unit
 from fusedlib.evidence.readers.quoting import quotable
 from fusedlib.evidence.readers.records import read_record
 from fusedlib.evidence.readers.result import Result, Unread
@@ -122,15 +122,17 @@ def _results(text: str, file: PurePath, unread: Unread, unnamed: Name | None) ->
 def _from_table(table: Table, context: Context, unnamed: Name | None) -> list[Result]:
     """With `unnamed`, only the tables that name no metric are read."""
     context.note(table.between)
+    unit = stated_unit("\n".join(line for _, line in table.above[-3:]))
     own = Unread() if unnamed else context.unread
     if lm_eval.is_printed(table):
         found = lm_eval.read_printed(table, own)
     else:
         titles = [text for _, line in table.above[-3:] if (text := labels.heading(line))]
-        found = read_table(table, own, _heading_metric(titles[-1]) if titles else None)
+        named = _heading_metric(titles[-1]) if titles else None
+        found = read_table(table, own, named or (Name(TIME, unit) if unit else None), unit)
     if not unnamed:
         return found
-    return [] if found else read_table(table, context.unread, unnamed)
+    return [] if found else read_table(table, context.unread, unnamed, unit)
 
 
 def _heading_metric(heading: str) -> Name | None:

@@ -67,6 +67,7 @@ _SYNONYMS |= {"avg": "mean", "average": "mean", "maximum": "max", "e2e": "e2el",
 
 SECONDS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "msec": 1e-3, "ns": 1e-9}
 SECONDS |= {"us": 1e-6, "usec": 1e-6, "\u03bcs": 1e-6}
+SECONDS |= {"milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _PER_SECOND = r"(?: ?/ ?|[ _]per[ _])s(?:ec(?:ond)?)?\b"
 TOKEN_RATE = rf"tok(?:en)?s?{_PER_SECOND}|\btps\b"
 REQUEST_RATE = rf"(?:req(?:uest)?|question)s?{_PER_SECOND}|\brps\b"
@@ -84,6 +85,9 @@ _OTHER_QUANTITY = re.compile(
     re.IGNORECASE,
 )
 _OTHER_UNIT = re.compile(r"[(\[](?:[kmgt]i?b(?:/s)?|[gt]flop/?s?)[)\]]", re.IGNORECASE)
+_TIMES_IN = re.compile(
+    rf"\b(?:tim(?:e|es|ings?)|latenc(?:y|ies))(?: is| are)?,? \(?in ({'|'.join(SECONDS)})\b"
+)
 _LONGEST = 100
 
 
@@ -134,6 +138,16 @@ def is_no_score(text: str) -> bool:
 def has_other_unit(text: str) -> bool:
     """Whether the words state a unit that no known metric has, as in "Memory (GB)"."""
     return bool(_OTHER_UNIT.search(text[:200]))
+
+
+def stated_unit(text: str) -> str:
+    """The one unit of a sentence such as "All times are in seconds"; or ""."""
+    units = set(_TIMES_IN.findall(text.lower()))
+    return units.pop() if len(units) == 1 else ""
+
+
+def is_time(name: Name) -> bool:
+    return name.key == "duration" or name.key.endswith(("_ms", "_us"))
 
 
 def with_statistic(name: Name, words: Iterable[str]) -> Name:

@@ -21,6 +21,7 @@ from fusedlib.evidence.readers.names import (
     Name,
     has_other_unit,
     is_no_score,
+    is_time,
     metric,
     split_title,
     with_statistic,
@@ -81,8 +82,8 @@ class Figure:
         return self.line if self.across else self.column, self.words, self.settings
 
 
-def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Result]:
-    """The table's runs. `unnamed` is the metric of a table that names none."""
+def read_table(table: Table, unread: Unread, unnamed: Name | None, unit: str) -> list[Result]:
+    """The table's runs. `unnamed` is the metric, and `unit` that of times, where it names none."""
     header, rows = layouts.one_header(table.header, table.rows)
     titles = [title for _, row in rows for title in row] + header
     if not (unnamed and header) and not any(map(_measures, titles)):
@@ -105,6 +106,10 @@ def read_table(table: Table, unread: Unread, unnamed: Name | None) -> list[Resul
             unread.add(f"the column {quotable(header[i])!r} {why}", *numbered)
     if remarked := [figure.line for figure in figures if values.has_aside(figure.cell)]:
         unread.add("a second number in a cell", *remarked)
+    figures = [
+        replace(f, name=f.name._replace(unit=f.name.unit or unit)) if is_time(f.name) else f
+        for f in figures
+    ]
     figures = _in_one_locale(figures, table.delimiter)
     about = {}
     for line, row in rows:
@@ -265,6 +270,8 @@ def _figures(
         for wanted in ("words", "setting", "value")
     )
     named_rows = block or any(metric(row[i]) for _, row in rows for i in texts)
+    if any(_measures(row[i]) for _, row in rows for i in texts):
+        unnamed = None  # the other rows are other quantities
     task = next((i for i in texts if header[i].lower() in ("task", "tasks", "benchmark")), None)
     scored = task is not None and any((metric(row[task]) or Name("")).task for _, row in rows)
     percentiles = any(re.fullmatch(r"[pP]\d\d", row[i]) for _, row in rows for i in texts)

@@ -118,7 +118,7 @@ def _match(cell: str) -> re.Match[str] | None:
 
 def _suits(unit: str, key: str) -> bool:
     if unit in SECONDS:
-        return key == "duration" or key.endswith(("_ms", "_us"))
+        return names.is_time(Name(key))
     if re.fullmatch(names.REQUEST_RATE, unit):
         return key.startswith("request_")
     if re.fullmatch(names.TOKEN_RATE, unit):

@@ -316,3 +316,26 @@ def test_html_in_a_reply_and_damaged_html_change_nothing():
 def test_a_prompt_with_no_login_in_it_is_no_heading_either(prompt):
     found = audit(f"{prompt}\nmain tok/s,PR tok/s\n10,20\n")
     assert [c.title for c in found.comparisons] == [""]
+
+
+@pytest.mark.parametrize(
+    ("above", "label", "key", "off"),
+    [
+        ("All times are in seconds.", "TTFT", "mean_ttft_ms", 2000),
+        ("All times are in seconds.", "TTFT (ms)", "mean_ttft_ms", 2),
+        ("All times are in seconds.", "tok/s", "output_throughput", 2),
+        ("The server starts in seconds.", "TTFT", "mean_ttft_ms", 2),
+        ("Kernel time in microseconds:", "64", "time_us", 2),
+        ("Latency (in ms), lower is better", "64", "time_us", 2000),
+    ],
+)
+def test_a_sentence_above_a_table_gives_the_unit_of_its_times(above, label, key, off):
+    corner = "tokens" if label == "64" else ""
+    found = audit(f"{above}\n\n|{corner}|main|PR|\n|-|-|-|\n|{label}|2.0|1.0|\n")
+    assert arms(found, key) == pytest.approx([off, off / 2])
+
+
+@pytest.mark.parametrize("above", ["Times in ms", "Time (ms)"])
+def test_a_heading_on_times_turns_no_other_quantity_into_one(above):
+    found = audit(f"{above}\n\n||main|PR|\n|-|-|-|\n|TTFT|2|1|\n|Memory (GB)|7|9|\n|slots|3|4|\n")
+    assert list(found.speed.metrics) == ["mean_ttft_ms"]
