@@ -88,14 +88,15 @@ def _gain(step: Estimate) -> str:
         return f"little or nothing at batch {step.batch}"
     figure = _times(step.speedup)
     if step.loses:
-        figure = f"a loss, {figure},"
+        figure = f"a {'' if step.surely_loses else 'possible '}loss, {figure},"
     elif step.speedup < LITTLE:
         figure = f"little or nothing, {figure},"
     return f"{figure} at batch {step.batch} ({'recorded' if step.measured else 'forecast'})"
 
 
 def _losses(found: ModelFindings) -> str:
-    text = f"decode_layer is slower than stock: {'; '.join(map(_gain, found.losses))}. "
+    verb = "is" if any(step.surely_loses for step in found.losses) else "may be"
+    text = f"decode_layer {verb} slower than stock: {'; '.join(map(_gain, found.losses))}. "
     if found.max_batch == 0:
         return f"{text}No batch clearly gains, so leave it off unless your own run shows a gain."
     if found.max_batch:

@@ -43,6 +43,10 @@ class Estimate(NamedTuple):
         return round(self.speedup or 1, 2) < (1 / LITTLE if noisy else 1)
 
     @property
+    def surely_loses(self) -> bool:
+        return self.loses and (self.speedup_range or (1, 1))[1] < 1
+
+    @property
     def gains(self) -> bool:
         """A record counts beyond its noise, and a forecast only if it is more than a little."""
         if self.measured and self.speedup_range:

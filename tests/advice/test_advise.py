@@ -117,6 +117,13 @@ def test_a_loss_is_said_and_the_launch_line_stops_at_the_largest_batch_that_gain
     assert (found["max_batch"], found["launch"]) == (limit, launch)
 
 
+def test_a_loss_whose_range_holds_a_gain_is_only_a_possible_one():
+    advice = fl.advise("Qwen3-32B", batches=[4])
+    (step,), text = advice.steps, " ".join(advice.text().split())
+    assert step.speedup < 1 < step.speedup_range[1]
+    assert "may be slower than stock: a possible loss" in text
+
+
 def test_no_recorded_model_loses_under_the_default_limits():
     recorded = fl.advise("Qwen3-8B").records.samples
     assert any(sample.point.speedup.value < 0.9 for sample in recorded)
