@@ -14,7 +14,7 @@ from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.statistics import median
 from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
-from fusedlib.report.headline import by_model, conditions
+from fusedlib.report.headline import by_model, conditions, workload
 from fusedlib.report.models import gain, speed_rows, timed_with
 from fusedlib.report.speed import by_case, subjects
 from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look, menu
@@ -39,10 +39,11 @@ def served(points: Sequence[ServedPoint]) -> go.Figure | None:
         figure.add_bar(name=name, x=ms, y=rows, text=texts, marker_color=style.colour)
         longest = max(longest, *ms)
     figure.update_traces(orientation="h", textposition="auto", cliponaxis=False, hoverinfo="skip")
-    shared, own = conditions(firsts)
+    shared, own = conditions(
+        [[p.served.engine, *workload(p), *["stale"] * p.run.stale] for p in firsts]
+    )
     for place, point in enumerate(firsts):
-        names = point.served.subject.model, point.served.engine, *own[place]
-        title = ", ".join(names) + ", stale" * point.run.stale
+        title = ", ".join([point.served.subject.model, *own[place]])
         figure.add_annotation(text=label(title), xref="paper", x=0, y=place - 0.42)
     figure.update_annotations(showarrow=False, xanchor="left", font_size=12, bgcolor="white")
     kinds = " or ".join(dict.fromkeys(weights(point.served.subject) for point in firsts))

@@ -43,7 +43,7 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     if not groups:
         return [Paragraph(NONE_SERVED, "warning")]
     firsts = [group[0] for group in groups]
-    shared, own = conditions(firsts)
+    shared, own = conditions(list(map(workload, firsts)))
     rows: list[list[Line]] = []
     for (first, *others), where in zip(groups, own, strict=True):
         stale = (" ", Mark("stale", "bad")) if first.run.stale else ()
@@ -71,9 +71,8 @@ def workload(point: ServedPoint) -> list[str]:
     return [point.run.environment.device, f"batch {step.batch}", f"context {step.context:,}"]
 
 
-def conditions(points: Sequence[ServedPoint]) -> tuple[list[str], list[list[str]]]:
-    """The parts of the workload that all these points share, and the rest of each one's."""
-    each = list(map(workload, points))
+def conditions(each: Sequence[list[str]]) -> tuple[list[str], list[list[str]]]:
+    """The parts that all these descriptions share, and the rest of each."""
     shared = [part for part in each[0] if all(part in other for other in each)]
     return shared, [[part for part in parts if part not in shared] for parts in each]
 
