@@ -179,8 +179,8 @@ class Reader:
             case "servers":
                 assert "vLLM" in needs
                 mock_vllm(patch)
-                sys.argv += ["--together", "--rounds=1", "--prompts=2", "--scale=0.002"]
-                sys.argv += ["--problems=1"]
+                sys.argv += ["--together", "--rounds=1", "--scale=0.002", "--problems=1"]
+                sys.argv += ["--waves=1" if given["fusion"] == "decode_layer" else "--prompts=2"]
         with pytest.raises(SystemExit) as ended:
             cli.main()
         assert not ended.value.code, self.capsys.readouterr()
