@@ -13,13 +13,12 @@ import numpy as np
 
 from fusedlib.advice.blocks import ATTENTION, DELTA, MOE, blocks, refusal
 from fusedlib.evidence.served import ServedPoint
+from fusedlib.limits import GEMV_TOKENS
 from fusedlib.models import Model, model_names, step_bytes
 from fusedlib.models.quantization import quantization
 from fusedlib.plugins.rules import batch_limit
 
 FEWEST_MODELS = 3
-GEMV_TOKENS = 8
-"""As in `ops.linear`, which imports torch."""
 _HOST_BOUND = 1.1
 """A step this many times as long as its graph and its output head waits for the host."""
 _RIDGE = 0.03

@@ -25,6 +25,8 @@ HOSTS = {
     "aiter": "peers/aiter",
 }
 """The folders that adapt the ops to something else. Each op that ran has its own fingerprint."""
+PLUGINS = ("vllm", "sglang")
+"""The hosts that are an installed engine's plugin."""
 _OP_OR_BLOCK = re.compile(r"layers\b.*|ops\.\w+")
 _RECORDS = re.compile(r"(evidence|report)\b.*")
 """These keep and show results, and run nothing."""

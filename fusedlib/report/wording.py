@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from fusedlib.evidence.fingerprint import PLUGINS
 from fusedlib.evidence.model_records import Serving, Subject
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate
@@ -63,7 +64,7 @@ def staleness(runs: Iterable[Run]) -> str:
     """What has changed since these runs, or nothing if they are all fresh."""
     if not (changed := {name for run in runs for name in run.changed}):
         return ""
-    if changed <= {"vllm", "sglang"}:
+    if changed <= set(PLUGINS):
         return "Stale: the engine's plugin has changed since, but no kernel has."
     return "Stale: code that ran has changed since."
 

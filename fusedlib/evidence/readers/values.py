@@ -43,17 +43,17 @@ def is_missing(cell: str) -> bool:
 
 def is_number(cell: str) -> bool:
     """Whether the cell reads as a number, with a decimal point or a decimal comma."""
-    return _match(cell) is not None or _match(swap_marks(cell)) is not None
+    return _match_either_mark(cell) is not None
 
 
 def unit_of(cell: str) -> str:
-    match = _match(cell) or _match(swap_marks(cell))
+    match = _match_either_mark(cell)
     return (match["unit"] or match["after"] or "").lower().replace("\xd7", "x") if match else ""
 
 
 def has_aside(cell: str) -> bool:
     """Whether another figure follows the number, as in "5.2 (+3%)"."""
-    match = _match(cell) or _match(swap_marks(cell))
+    match = _match_either_mark(cell)
     return bool(match and re.search(r"\d", match["aside"] or "") and not _counted(cell))
 
 
@@ -114,6 +114,10 @@ def _counted(cell: str) -> Number | None:
 
 def _match(cell: str) -> re.Match[str] | None:
     return _NUMBER.fullmatch(cell) if len(cell) < 100 else None
+
+
+def _match_either_mark(cell: str) -> re.Match[str] | None:
+    return _match(cell) or _match(swap_marks(cell))
 
 
 def _suits(unit: str, key: str) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.kernels.gemm import gemm
+from fusedlib.limits import GEMV_TOKENS
 from fusedlib.ops.linear.gemv import NARROW, gemv
 from fusedlib.ops.norms import normed
 from fusedlib.ops.rms_norm_quant import rms_norm_quant
@@ -13,7 +14,6 @@ from fusedlib.ops.silu_mul_quant import quantize
 from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
 
-GEMV_TOKENS = 8
 _WIDE = 2**14
 """With more rows than this, repeating a norm in every program costs more than a launch."""
 _WIDE_GEMMA = 2**12

@@ -17,7 +17,7 @@ from fusedlib import __version__
 from fusedlib.arguments import check_choice
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.files import reserved
-from fusedlib.evidence.fingerprint import built_in_hashes
+from fusedlib.evidence.fingerprint import PLUGINS, built_in_hashes
 from fusedlib.evidence.metrics import Reply
 from fusedlib.evidence.model_records import MODEL_STUDIES, Answer, Scores, Serving, Subject
 from fusedlib.evidence.privacy import without_paths
@@ -37,7 +37,6 @@ PARTS = ("serving", "gsm8k")
 _FRESH_TOKENS = 4
 _WARM_UP_TOKENS = 16
 
-_PLUGINS = ("vllm", "sglang")
 _UNFINISHED = "it did not finish: {}"
 _KILLED = "the study was killed, or is still running"
 
@@ -204,9 +203,9 @@ class _Study:
     def _plugins(self) -> Sequence[str]:
         """Whose plugin ran. A URL does not say, so without `engine` it may have been either."""
         for text in self.options.engine or "", self.servers["on"].shown:
-            if named := [name for name in _PLUGINS if name in text.lower()]:
+            if named := [name for name in PLUGINS if name in text.lower()]:
                 return named
-        return _PLUGINS
+        return PLUGINS
 
     def _subject(self) -> Subject:
         calls = dict(self.servers["on"].calls)
