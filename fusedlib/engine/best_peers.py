@@ -58,5 +58,7 @@ def rope_cache(positions: Tensor, qkv: Tensor, slots: Tensor, **options: Any) ->
     else:
         q = compiled(_any_count, **inductor.OPTIONS)(positions, qkv, slots, **options)
     if q.is_cuda and not torch.version.hip:
-        mark_ours()  # it releases early as ours do, so attention starts early in both arms
+        mark_ours(
+            "late", None
+        )  # it releases early as ours do, so attention starts early in both arms
     return q

@@ -92,10 +92,12 @@ class LaunchCount:
     total: int
     late: list[str] = field(default_factory=list)
     """The kernels, after the first launch, that had to wait for another kernel to end."""
+    drained: int = 0
+    """Launches that go without PDL by design."""
 
     @property
     def breaks(self) -> int:
-        return max(self.total - self.early - 1, 0)
+        return max(self.total - self.early - self.drained - 1, 0)
 
     def __str__(self) -> str:
         counts = f"{self.early} of {self.total} launches use PDL"

@@ -292,5 +292,6 @@ def gemm(
             scale if whole and scale != 1 else None,
         ),
         p,
+        "shared",
     )
     return out[:, 0] if whole else sum_parts(out, scale, residual, out_dtype)

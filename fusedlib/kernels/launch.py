@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.kernels import Launch, watcher
-from fusedlib.kernels.capture import capturing, follows_ours, links, mark_ours
+from fusedlib.kernels.capture import Memory, capturing, links, mark_ours, next_start
 from fusedlib.kernels.target import target
 
 Release = Literal["at once", "after the wait", "itself"] | None
@@ -68,7 +68,12 @@ def optional_stride(tensor: Tensor | None) -> int | None:
 
 
 def launch(
-    kernel: Any, programs: int, tensors: tuple[Any, ...], scalars: tuple[Any, ...], plan: Plan
+    kernel: Any,
+    programs: int,
+    tensors: tuple[Any, ...],
+    scalars: tuple[Any, ...],
+    plan: Plan,
+    memory: Memory = None,
 ) -> None:
     """Run `kernel(*tensors, *scalars, plan)`. Any tensor but the first may be None.
 
@@ -81,19 +86,20 @@ def launch(
     arguments = (*map(_as_bytes, tensors), *scalars)
     with torch.cuda.device(tensors[0].get_device()):
         captured = plan.release and capturing(tensors[0])
-        if captured and follows_ours():
+        start = next_start(memory) if captured else "late"
+        if start == "early":
             plan = _early(plan)
         run = partial(kernel[(programs,)], *arguments, plan, **_options(plan))
         compiled = run()
         if captured:
-            mark_ours()
+            mark_ours(start, memory)
         elif plan.release and compiled.hash not in _paired:  # a capture is no time to compile
             early = kernel.warmup(*arguments, _early(plan), grid=(1,), **_options(_early(plan)))
             if tensors[0].is_cuda:
                 early[1, 1, 1]  # loads it
             _paired.add(compiled.hash)
     if (chain := links.get()) is not None:
-        chain.append((kernel.__name__, plan.early))
+        chain.append((kernel.__name__, start))
     if (launches := watcher.get()) is not None:
         launches.append(Launch(programs, tensors, (*scalars, plan), compiled, run))
 

@@ -14,8 +14,6 @@ from fusedlib.kernels.target import target
 from fusedlib.reference.mxfp4 import HOPPER
 from fusedlib.reference.weights import Weight
 
-_SMALL = 2**24
-"""Bytes of weights that wait in registers while the kernel before still runs."""
 _MXFP4_ROOM = {1: (2, 128), 8: (2, 128), 16: (2, 168), 32: (1, None)}
 """By the tokens of a tile: how many tiles are held, and in how many registers."""
 
@@ -55,12 +53,17 @@ class Tiling(NamedTuple):
     registers: int | None = None
 
 
+def is_small(weight: Matrix, copies: int = 1) -> bool:
+    """Whether the weights can wait in registers while the kernel before still runs."""
+    return copies * weight.rows * weight.depth * weight.dtype.itemsize <= 2**24
+
+
 def tiling(weight: Matrix, tokens: int, normed: bool, copies: int = 1) -> Tiling:
     """For `copies` products of this size, of `tokens` tokens each.
 
     Under a norm each token costs twice the loads, which taller tiles share among more rows.
     """
-    small = copies * weight.rows * weight.depth * weight.dtype.itemsize <= _SMALL
+    small = is_small(weight, copies)
     height = 32 if normed else 16
     if tokens == 1 or (small and tokens < 8):
         return _sliced(weight, tokens, height, copies, small)
@@ -114,11 +117,8 @@ def _whole(
     per_tile = height + tokens * 2 // size * (1 + normed) + 4 * (weight.scaling == "block")
     fixed = height * tokens // 16 + (16 if across == 1 or registers > 128 else 28)
     room = (registers - fixed) // per_tile
-    return (
-        t._replace(held=min(room, 4 if size == 1 else 3), registers=registers)
-        if room
-        else t._replace(held=1)
-    )
+    most = 4 if size == 1 else 2 if across == 1 else 3
+    return t._replace(held=min(room, most), registers=registers) if room else t._replace(held=1)
 
 
 def mxfp4_tiling(weight: Matrix, tokens: int, copies: int, rows: int, matrices: int = 1) -> Tiling:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlib.errors import InputError
+from fusedlib.kernels.capture import side_by_side
 from fusedlib.layers.weights import Attention, Mlp, Moe, PagedCache
 from fusedlib.ops.decode_attention import decode_attention
 from fusedlib.ops.experts import experts
@@ -66,16 +67,25 @@ def moe_block(
     """
     y, chained = None if all_reduce else x, chain_options(backend)
     project: Callable[..., Tensor] = partial(linear, x, norm=moe.norm, **chained)
-    if moe.shared:
+
+    def routed(residual: Tensor | None) -> Tensor:
+        logits = project(moe.router, out_dtype=torch.float32)
+        weights, ids = grouped_topk(logits, **moe.routing, padding=padding, backend=backend)
+        return experts(
+            x, moe.gate_up, moe.down, weights, ids, norm=moe.norm, scale=moe.multiplier,
+            residual=residual, **moe.activation or {}, **chained,
+        )  # fmt: skip
+
+    def shared(gate_up: Weight) -> tuple[Tensor, Tensor | None]:
         gate = moe.shared_gate and project(moe.shared_gate, out_dtype=torch.float32)
-        inner = project(moe.shared[0], gated=True)
+        return project(gate_up, gated=True), gate
+
+    if moe.shared:
+        begun, y = side_by_side(x, partial(shared, moe.shared[0]), partial(routed, y))
+        inner, gate = begun
         y = linear(inner, moe.shared[1], gate=gate, scale=moe.multiplier, residual=y, **chained)
-    logits = project(moe.router, out_dtype=torch.float32)
-    weights, ids = grouped_topk(logits, **moe.routing, padding=padding, backend=backend)
-    y = experts(
-        x, moe.gate_up, moe.down, weights, ids, norm=moe.norm, scale=moe.multiplier, residual=y,
-        **moe.activation or {}, **chained,
-    )  # fmt: skip
+    else:
+        y = routed(y)
     return x + all_reduce(y) if all_reduce else y
 
 

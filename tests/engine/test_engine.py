@@ -16,6 +16,8 @@ BILLIONS = {
     "Hunyuan-A13B": 80.9,
     "Llama-3-8B": 8.03,
     "Llama-3.1-8B-FP8": 8.03,
+    "Llama-3.2-3B": 3.21,
+    "Mistral-Nemo-12B": 12.2,
     "Mixtral-8x7B-FP8": 46.7,
     "Qwen2.5-7B": 7.62,
     "Qwen3-8B": 8.19,

@@ -151,7 +151,7 @@ needs_pdl = pytest.mark.skipif(
 @pytest.mark.parametrize(("tokens", "scaling"), [(1, "block"), (4, None), (32, "channel")])
 def test_replays_of_a_chain_with_pdl_give_no_stale_or_differing_bit(tokens, scaling):
     wrong, chain = differing_replays(*seeded_layer(tokens, scaling, "cuda"), 3000)
-    assert chain.early == chain.total - 1 >= 20, chain
+    assert (chain.breaks, chain.early >= 16) == (0, True), chain
     assert wrong == 0
 
 

@@ -22,7 +22,7 @@ from fusedlib.kernels.gemv_blocks import (
 from fusedlib.kernels.launch import bucket, launch, optional_stride, row_stride
 from fusedlib.kernels.matrix_blocks import sigmoid
 from fusedlib.kernels.target import narrow, prefetch, wait
-from fusedlib.kernels.tiling import Matrix, Tiling, matrix, tiling
+from fusedlib.kernels.tiling import Matrix, Tiling, is_small, matrix, tiling
 from fusedlib.reference.activation import Glu
 from fusedlib.reference.weights import Norm, Weight
 
@@ -134,5 +134,6 @@ def gemv(
             scale,
         ),
         p,
+        "L1" if glu and not is_small(matrix(weight)) else None,  # a block's largest product
     )
     return out
