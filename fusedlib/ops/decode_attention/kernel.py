@@ -45,10 +45,12 @@ def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
     elif pairs <= 16:
         s = Split(24, 64, 1, 4, "after the wait", 2, 32, 32)
     else:
-        parts = min(max(6 * gpu.processors // pairs, 1), 32)
-        s = Split(parts, 32, 2, 2, "after the wait", 1 if parts <= 16 else 2, bucket(parts), 32)
+        parts = min(max(4 * gpu.processors // pairs, 1), 16)
+        s = Split(parts, 64, 1, 4, "after the wait", 1, bucket(parts), 32)
     smaller = max(row_bytes // 256, 1) * (1 if gpu.shared_bytes > 2**17 else 2)
-    return s._replace(tile_keys=max(s.tile_keys // smaller, 16), stages=s.stages if gpu.ptx else 1)
+    keys = max(s.tile_keys // smaller, 16)
+    least = min(s.least_keys, keys * 7 // 8)  # so that few parts need a second tile
+    return s._replace(tile_keys=keys, least_keys=least, stages=s.stages if gpu.ptx else 1)
 
 
 @cache
@@ -153,6 +155,7 @@ def decode_attention(
         (q, *paged, *factors, means, log_sums),
         (q.stride()[:2], *rest),
         cached,
+        "shared",
     )
     launch(
         finish_kernel,

@@ -217,21 +217,23 @@ def gate_up_tiling(weight: Matrix, size: int, jobs: int, interleaved: bool) -> T
     if weight.scaling in LAYOUTS:
         return mxfp4_tiling(weight, size, jobs, 16 if interleaved else 32)
     t = tiling(weight, size, size == 1, jobs)._replace(release="after the wait")
-    if size == 8 and jobs > 32 and weight.scaling and not t.registers:
-        return t._replace(height=32, across=min(t.across, 2), held=2)  # fewer loads of the tokens
-    return t
+    if size != 8 or jobs <= 32:
+        return t
+    if weight.scaling:  # taller tiles, for fewer loads of the tokens
+        return t._replace(height=32, across=2, down=1, held=1 if t.registers else 2, registers=None)
+    return t if t.registers else t._replace(across=1, down=2, held=4)
 
 
 def down_tiling(weight: Matrix, size: int, jobs: int, slots: int) -> Tiling:
     """With a warp for each expert, rows are cut into the most slices that leave none ragged."""
     if weight.scaling in LAYOUTS:
         return mxfp4_tiling(weight, size, jobs, 16, slots if size == 1 else 1)
+    row_bytes = weight.depth * weight.dtype.itemsize
     if size > 1:
-        t = tiling(weight, size, False, jobs)  # with few jobs, more can be loaded before the wait
+        t = tiling(weight, size, False, jobs)
         if t.registers or size > 8:
             return t
-        return t._replace(held=3 if jobs <= 64 else t.held, down=4 if t.across == 1 else t.down)
-    row_bytes = weight.depth * weight.dtype.itemsize
+        return t._replace(across=1, down=4, held=min(triton.cdiv(row_bytes, 256), 4))
     slices = min((8, 4, 2, 1), key=lambda count: -row_bytes % (64 * count))
     return Tiling(1, 32, slices, slots, 1, 1, 2 if row_bytes <= 1024 else 3, "after the wait")
 
@@ -315,6 +317,7 @@ def experts(
         (x, norm_weight, gate_up.values, gate_up.scales, gate_up.bias, *jobs, weights, inner),
         (x.stride(0), *_strides(gate_up), ids.stride(0), weights.stride(0), eps),
         first,
+        "L1",
     )
     shares = None if down.bias is None else weights
     parts = weights.new_empty(tokens, top_k, second.outputs) if grouped else x.new_empty(x.shape)
