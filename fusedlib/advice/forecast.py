@@ -33,9 +33,8 @@ class Shape:
         stored = quantization(model.config, model.source)
         self.scaling = stored and stored.scaling
         self.blocks = [] if refusal(model, engine, tokens) else blocks(model, engine)
-        moe = any(group.kind == MOE and not group.left for group in self.blocks)
         self.stored = stored and stored.format
-        self.limit = batch_limit(moe and self.stored != "fp8") if self.blocks else 0
+        self.limit = batch_limit() if self.blocks else 0
 
     @cached_property
     def kinds(self) -> list[str]:

@@ -44,8 +44,7 @@ class Chain:
             raise refusal(str(reason)) from None
         if not self.report.fused:
             raise refusal(f"it can take no block of this model\n{self.report}")
-        experts = (b.ours.down for b in self.blocks if isinstance(b.ours, layers.Moe))
-        self.limit = batch_limit(any(weight.activations is None for weight in experts))
+        self.limit = batch_limit()
         self.launches: dict[int, tuple[int, int]] = {}
         """For each token count in a CUDA graph: our launches that use PDL, and all of ours."""
 

@@ -9,7 +9,6 @@ from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.limits import HEAD_DIMS, MOST_TOKENS_EACH
 
 LIMIT = 32
-OTHER_EXPERTS_LIMIT = 8
 """The most tokens in a step that takes the chain: the largest batch with a recorded gain."""
 _HIGHEST_LIMIT = 256
 
@@ -76,10 +75,9 @@ def attention_obstacles(
     }
 
 
-def batch_limit(other_experts: bool = False) -> int:
-    """other_experts: whether the chain runs experts that are not FP8."""
+def batch_limit() -> int:
     if not (text := os.environ.get("FUSEDLIB_MAX_BATCH", "").strip()):
-        return OTHER_EXPERTS_LIMIT if other_experts else LIMIT
+        return LIMIT
     if not (text.isdecimal() and 1 <= int(text) <= _HIGHEST_LIMIT):
         raise InputError(f"FUSEDLIB_MAX_BATCH must be from 1 to {_HIGHEST_LIMIT}; got {text!r}")
     return int(text)

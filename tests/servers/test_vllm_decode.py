@@ -43,8 +43,6 @@ def test_each_family_decodes_as_vllm_does(tmp_path, family):
         assert not arms.failure
         left = [site.where for site in arms.decode.chain.report.left]
         assert left == ["layers.0.self_attn", "layers.1.self_attn"] * (family == "deepseek_v2")
-        routed = any(block.kind == "MoE block" for block in arms.decode.chain.blocks)
-        assert arms.decode.chain.limit == (8 if routed else 32)
         assert 0 < typical_distance(arms) < 0.03
 
 
@@ -105,7 +103,6 @@ def test_mxfp4_experts_are_read_in_vllms_hopper_layout(tmp_path):
     with started(tmp_path, "gpt_oss", quantization_config={"quant_method": "mxfp4"}) as arms:
         assert not arms.failure
         assert arms.decode.chain.blocks[1].ours.down.scaling == "mxfp4_hopper"
-        assert arms.decode.chain.limit == 8
         assert 0 < typical_distance(arms) < 0.03
 
 

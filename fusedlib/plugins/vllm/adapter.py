@@ -1,9 +1,10 @@
 """vLLM's modules and KV cache, read as the blocks of `layers`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.platforms import current_platform
 
 from fusedlib import layers
+from fusedlib.layers.blocks import chain_options
+from fusedlib.limits import GEMV_TOKENS
+from fusedlib.ops.linear import linear
 from fusedlib.ops.norms import normed
 from fusedlib.plugins.adapter import (
     ATTENTION,
@@ -31,6 +35,7 @@ from fusedlib.plugins.vllm import delta, hooks, mxfp4
 from fusedlib.reference.weights import Norm, Weight
 
 # The kernels that keep a checkpoint's layout. Others pad, pack or interleave it while loading.
+_UNQUANTIZED = "UnquantizedLinearMethod"
 _TRANSPOSED_FP8 = (
     "CutlassFp8LinearKernel", "FlashInferFp8LinearKernel", "PerTensorTorchFp8LinearKernel",
     "RowWiseTorchFp8LinearKernel", "ChannelWiseTorchFp8LinearKernel", "ROCmFp8LinearKernel",
@@ -58,7 +63,7 @@ class VllmAdapter(Adapter):
     def weight(self, linear: Any) -> Weight:
         method = hooks.fp8_kernel(linear) or getattr(linear, "scheme", None) or linear.quant_method
         kernel = type(method).__name__
-        if kernel not in ("UnquantizedLinearMethod", *_TRANSPOSED_FP8, *_BLOCK_FP8):
+        if kernel not in (_UNQUANTIZED, *_TRANSPOSED_FP8, *_BLOCK_FP8):
             raise Left(f"{kernel} keeps its weights in a layout that the chain does not read")
         values = linear.weight.data.t() if kernel in _TRANSPOSED_FP8 else linear.weight.data
         # Of the layers that split their input among the ranks, only the first adds the bias.
@@ -165,7 +170,7 @@ class VllmAdapter(Adapter):
 
     def run(self, block: Block, normed: Tensor, positions: Tensor) -> Tensor:
         module = block.module
-        with self._fused_glue(module):
+        with self._fused_glue(block):
             if self.transformers and block.kind == ATTENTION:
                 angles = self.decoder.rotary_emb(normed, positions[None])
                 return module(normed[None], position_embeddings=angles, attention_mask=None)[0][0]
@@ -178,12 +183,18 @@ class VllmAdapter(Adapter):
             return module(positions=positions, hidden_states=normed)
 
     @contextmanager
-    def _fused_glue(self, module: Any) -> Iterator[None]:
-        """The chain runs uncompiled, where vLLM's norms and RoPE take a dozen launches each."""
+    def _fused_glue(self, block: Block) -> Iterator[None]:
+        """Our kernels for the norms and RoPE of a block that is left, and attention's projections.
+
+        The chain runs uncompiled, where vLLM's norms and RoPE take a dozen launches each.
+        """
         with ExitStack() as undo:
-            for part in module.modules():
+            for part in block.module.modules():
                 if "forward" in vars(part):  # a single fusion has hooked it
                     continue
+                method = getattr(part, "quant_method", None)
+                if block.kind == ATTENTION and type(method).__name__ == _UNQUANTIZED:
+                    undo.enter_context(self._few_tokens(part))
                 with suppress(Left):
                     if is_rotary(part):
                         hooks.rope(part, self.backend)
@@ -191,6 +202,17 @@ class VllmAdapter(Adapter):
                         part.forward = partial(normed, norm=read_norm(part), backend=self.backend)
                     undo.callback(delattr, part, "forward")
             yield
+
+    def _few_tokens(self, projection: Any) -> AbstractContextManager[Any]:
+        """Replace only the product: the layer around it still adds up the ranks' results."""
+        method, stock = projection.quant_method, projection.quant_method.apply
+
+        def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+            if len(x) > GEMV_TOKENS or layer.weight.dtype != x.dtype:
+                return stock(layer, x, bias)
+            return linear(x, Weight(layer.weight.data, bias=bias), **chain_options(self.backend))
+
+        return patch.object(method, "apply", apply)
 
 
 def router_of(moe: Any) -> Any:

@@ -20,7 +20,6 @@ from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE, Logits, Sc
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served
 from fusedlib.models import Model
-from fusedlib.models.quantization import quantization
 from fusedlib.ops import calls
 from fusedlib.paths import DATA
 from fusedlib.plugins.rules import LIMIT, batch_limit, check_model
@@ -77,9 +76,7 @@ class VllmStudy:
         """The largest batch in which accuracy is measured."""
         if run.fusion == DECODE_LAYER:
             check_model(self.config, float16=False)
-            stored = quantization(self.model.config, self.model.source)
-            fp8 = stored and stored.format == "fp8"
-            self.limit = min(LIMIT, batch_limit(bool(self.model.experts) and not fp8))
+            self.limit = min(LIMIT, batch_limit())
         self.logit_batches = accuracy.logit_batches(options.logit_prompts, self.limit)
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
         self.logit_tokens = options.logit_tokens or (320 if self.pretrained else 32)
@@ -132,6 +129,8 @@ class VllmStudy:
         routed = getattr(self.text, "num_experts_per_tok", None)
         if routed and needs_triton_experts(self.config, "auto"):
             settings["moe_backend"] = "triton"
+        if self.model.delta and torch.cuda.is_available():  # FlashInfer's takes minutes to build
+            settings["additional_config"] = {"gdn_prefill_backend": "triton"}
         settings |= self.options.engine_args
         self.notes.append("vLLM's settings: " + ", ".join(f"{k}={v}" for k, v in settings.items()))
         unused = {"gpu_memory_utilization": 0.01, "disable_log_stats": True}
