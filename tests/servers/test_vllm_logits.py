@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import fields
+from itertools import chain as chained
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +13,7 @@ from in_process import engine, quick_starts  # noqa: F401
 from tiny import SIZES, VOCAB, write_checkpoint, write_config
 from vllm import SamplingParams
 from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from fusedlib.ops import calls
@@ -128,23 +130,24 @@ def test_a_preempted_request_resumes_with_transformers_logits(tmp_path, family):
         assert preempted[0]
 
 
-def capture(arms, patch, tokens):
+def capture(arms, patch, tokens, each=1):
     """Stand in for a CUDA graph of the chain, which keeps the views that it was captured with."""
     runner, chain, views = arms.runner, arms.decode.chain, {}
-    cache, padding = chain.adapter.cache, chain.adapter.padding
-    patch.setattr(chain.adapter, "cache", lambda m: views.get(m) or views.setdefault(m, cache(m)))
+    padding = chain.adapter.padding
+    for name in ("cache", "state"):
+        around(chain.adapter, name, lambda read, m: views.get(m) or views.setdefault(m, read(m)))
     patch.setattr(chain.adapter, "padding", lambda n: views.setdefault(n, padding(n)))
     with patch.context() as during:
         during.setattr("fusedlib.plugins.vllm.decode.capturing", lambda _: True)
         runner._dummy_run(tokens, uniform_decode=True)
     patch.setattr(chain.adapter, "padding", views.get)
 
-    graph = BatchExecutionDescriptor(CUDAGraphMode.FULL, tokens, tokens, uniform_token_count=1)
+    graph = BatchExecutionDescriptor(CUDAGraphMode.FULL, tokens, tokens // each, each)
     ids, positions = (
         runner.input_buffers.input_ids[:tokens],
         runner.input_buffers.positions[:tokens],
     )
-    around(arms.manager, "dispatch", lambda f, *a, **k: graph if a[2] == 1 else f(*a, **k))
+    around(arms.manager, "dispatch", lambda f, *a, **k: graph if a[2] == each else f(*a, **k))
     arms.manager.run_fullgraph = lambda _: chain(chain.embed(ids), positions)
 
 
@@ -160,6 +163,29 @@ def test_a_padded_graph_replays_with_no_attention_metadata_built(tmp_path, monke
         )
         assert_transformers_logits(model, *decode(arms, "on", 40))
         assert 0 < len(built) <= 4  # for the prompts alone
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_graph_with_a_recurrent_state_replays_on_renewed_indices(tmp_path, monkeypatch, count):
+    model, built = write_checkpoint(tmp_path, "qwen3_5_text", max_position_embeddings=90), []
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", str(4 * (count + 1)))
+    settings = {"enable_prefix_caching": False} | (ngram(count) if count else {})
+    with engine(tmp_path, **CHECKPOINT, **settings) as arms:
+        config = arms.runner.vllm_config
+        config.compilation_config.max_cudagraph_capture_size = None
+        for group in chained.from_iterable(arms.runner.attn_groups):
+            if isinstance(builder := group.get_metadata_builder(0), GDNAttentionMetadataBuilder):
+                builder.__init__(builder.kv_cache_spec, group.layer_names, config, builder.device)
+                builder.use_full_cuda_graph = True  # it then fills buffers that a graph can read
+                around(builder, "build", lambda f, *a, **k: built.append(1) or f(*a, **k))
+        greedy = decode(arms, "off", 30)[0]
+        arms.use("on")
+        capture(arms, monkeypatch, 4 * (count + 1), count + 1)
+        rights = draft_from(arms, greedy) if count else [0]
+        built.clear()
+        assert_transformers_logits(model, *decode(arms, "on", 30))
+        assert set(rights) == set(range(count + 1))
+        assert 0 < len(built) <= 8  # for the prompts, and when the requests change
 
 
 def test_inputs_that_are_kept_from_the_last_step_equal_vllms_own(tmp_path, monkeypatch):

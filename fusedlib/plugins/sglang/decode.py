@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fusedlib.plugins import rules
 from fusedlib.plugins.chain import Chain
-from fusedlib.plugins.layers import Slot
+from fusedlib.plugins.layers import Slot, around
 from fusedlib.plugins.rules import batch_limit, check_model, refusal
 from fusedlib.plugins.sglang.adapter import SglangAdapter, Step
 from fusedlib.plugins.startup import ROWS, StartupCheck
@@ -97,6 +97,21 @@ class Decode:
         """Early in a graph, SGLang tells its overlap scheduler that `req_to_token` is free to
         change. The rows must be copied before that, or a step could write to another's cache."""
         self._prepared.value = self._step(batch) if self._takes(batch) else None
+
+    def spare_the_host(self) -> None:
+        """Once there are graphs, those with none of SGLang's attention get no metadata for it.
+
+        Only FlashAttention is known to keep all of that work outside the graph.
+        """
+        graphs, blocks = self.runner.decode_cuda_graph_runner, self.chain.blocks[::2]
+        known = type(self.runner.attn_backend).__name__ == "FlashAttentionBackend"
+
+        def unless_ours(prepare: Callable[..., None], batch: Any, *, bs: int, **named: Any) -> None:
+            if bs > self.chain.limit:  # with its padding
+                prepare(batch, bs=bs, **named)
+
+        if graphs and known and all(block.ours for block in blocks):
+            around(graphs, "_init_replay_attn_metadata", unless_ours)
 
     def _takes(self, batch: Any) -> bool:
         return bool(batch.forward_mode.is_decode() and batch.batch_size <= self.chain.limit)

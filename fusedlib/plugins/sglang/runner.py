@@ -82,6 +82,7 @@ def init_graphs(backend: str, original: Any, runner: Any, *args: Any, **kwargs: 
     share, finding = decode.check()
     if share > 1:
         raise refusal(finding)
+    decode.spare_the_host()
     logger.info("fusedlib is on: %s\n%s", decode.chain.summary(), finding)
 
 

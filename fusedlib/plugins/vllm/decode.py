@@ -108,7 +108,7 @@ class Decode:
         self.chain = Chain(decoder, config.hf_text_config, adapter, backend, taps)
         self._taken: dict[str, Any] = {b.kind: b.module for b in self.chain.blocks if b.ours}
         """A module of each kind that the chain runs."""
-        self.host = HostShortcuts(runner, lambda: self.enabled)
+        self.host = HostShortcuts(runner, lambda: self.enabled, DELTA in self._taken)
         self._stock, model.forward = model.forward, self.forward
         around(runner, "gather_batch_req_state", self._keep_prefills_out)
         around(runner, "execute_model", self._end_step)
@@ -132,13 +132,13 @@ class Decode:
             self._requests = None  # a graph capture may come next
 
     def _reads_only_the_runners_buffers(self) -> bool:
-        """Whether the running step needs no metadata: the runner itself fills all that it reads."""
+        """Whether the running step needs no metadata, but for a recurrent state's indices."""
         runner, mixers = self.runner, self.chain.blocks[::2]
-        if not all(block.kind == ATTENTION and block.ours for block in mixers):
+        if not all(block.ours for block in mixers):
             return False
         tables = {table.data_ptr() for table in runner.block_tables.input_block_tables}
         lengths = runner.input_buffers.seq_lens.data_ptr()
-        caches = (self.chain.adapter.cache(block.module) for block in mixers)
+        caches = (self.chain.adapter.cache(b.module) for b in mixers if b.kind == ATTENTION)
         return all(
             c.block_table.data_ptr() in tables and c.lengths.data_ptr() == lengths for c in caches
         )

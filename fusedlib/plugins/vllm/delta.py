@@ -60,6 +60,28 @@ def state(module: Any) -> DeltaState:
     return DeltaState(conv, recurrent, _slots(step), step.num_accepted_tokens)
 
 
+def renew_indices(runner: Any, batch: Any) -> None:
+    """Fill the buffers that `state` names, for the same rows as when vLLM last filled them."""
+    model, rows = runner.model_state, batch.num_reqs
+    tables: Any = enumerate(runner.block_tables.input_block_tables)
+    if model.prefix_caching:  # a state moves on to the block that holds its last token
+        moving = model._mamba_ctx
+        latest = moving.compute_aligned_state_indices(batch.seq_lens, rows)
+        tables = zip(moving.mamba_group_ids, latest, strict=True)
+    for index, table in tables:
+        for builder in (group.get_metadata_builder(0) for group in runner.attn_groups[index]):
+            if not hasattr(builder, "spec_state_indices_tensor"):
+                continue
+            if builder.use_spec_decode:
+                builder.spec_state_indices_tensor[:rows] = table[:rows, : builder.num_spec + 1]
+                accepted = builder.num_accepted_tokens[:rows]
+                torch.index_select(
+                    model.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=accepted
+                )
+            else:
+                builder.non_spec_state_indices_tensor[:rows] = table[:rows, 0]
+
+
 def tokens_each(module: Any) -> int | None:
     """The tokens of every request in the running step, or None if the block cannot serve it."""
     step = _metadata(module)

@@ -10,17 +10,22 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, prepare_pos_seq_lens
 
 from fusedlib.plugins.layers import around
+from fusedlib.plugins.vllm import delta
+
+_NO_MODEL = "NgramGPUSpeculator"
+"""Other drafters read the target model's attention metadata."""
 
 
 class HostShortcuts:
-    """For replays of the chain's CUDA graphs in a server with no drafts.
+    """For replays of the chain's CUDA graphs, in a server with no draft model.
 
-    A step of the same requests as the last keeps the inputs that are already on the GPU. A graph
-    that runs none of vLLM's attention gets no slot mappings and no attention metadata.
+    A step of the same requests as the last keeps the inputs that are already on the GPU, unless it
+    has drafts. A graph that runs none of vLLM's attention gets no slot mappings and no attention
+    metadata. Of a recurrent state's metadata, such a step renews only the indices.
     """
 
-    def __init__(self, runner: Any, enabled: Callable[[], bool]) -> None:
-        self.runner, self.enabled = runner, enabled
+    def __init__(self, runner: Any, enabled: Callable[[], bool], recurrent: bool) -> None:
+        self.runner, self.enabled, self.recurrent = runner, enabled, recurrent
         self.graphs: dict[int, bool] = {}
         """For each token count that the chain captured: whether it reads attention metadata."""
         self._last = self._running = None
@@ -42,16 +47,18 @@ class HostShortcuts:
         self, prepare: Callable[..., Any], output: Any, state: Any, graph: Any, *rest: Any
     ) -> Any:
         replays = graph.cg_mode == CUDAGraphMode.FULL and graph.num_tokens in self.graphs
-        if not (replays and self.enabled()) or self.runner.speculator:
+        drafts, last = self.runner.speculator, self._last
+        if not (replays and self.enabled()) or (drafts and type(drafts).__name__ != _NO_MODEL):
             return prepare(output, state, graph, *rest)
-        self._unattended, last = not self.graphs[graph.num_tokens], self._last
         same = (
             last is not None
-            and last.req_ids == state.req_ids
+            and (last.req_ids, last.num_tokens) == (state.req_ids, state.num_tokens)
             and np.array_equal(last.idx_mapping_np, state.idx_mapping_np)
         )
+        self._unattended = not self.graphs[graph.num_tokens] and (same or not self.recurrent)
+        kept = same and not drafts
         self._running = batch = (
-            self._advanced(last, output) if same else prepare(output, state, graph, *rest)
+            self._advanced(last, output) if kept else prepare(output, state, graph, *rest)
         )
         return batch
 
@@ -85,4 +92,8 @@ class HostShortcuts:
         return tables, ()
 
     def _metadata(self, prepare: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        return {} if self._unattended else prepare(*args, **named)
+        if not self._unattended:
+            return prepare(*args, **named)
+        if self.recurrent:
+            delta.renew_indices(self.runner, self._running)
+        return {}
