@@ -6,6 +6,8 @@ _PATH = re.compile(
     r"""(?:(?<![\w.~/<)\]}*\\-])/(?!v1/)|file:///|(?<!\w)[A-Za-z]:[\\/]+)"""
     r"""((?:[^\W\d][\w.@+~-]*|\.\w[\w.-]*)[\\/]+[\w.@+~-][\w.@+~\\/-]*)"""
 )
+_FROM_AFAR = re.compile(r"(?<![\w.~/-])(?:(?:\.\./){2,}|~(?=[A-Za-z_][\w.-]*/[\w.]))")
+"""Such a relative path may lead through a home folder, or name its owner."""
 _LOGIN = re.compile(r"(?<![\w.-])[^\W\d][\w.-]*@(?!\d+(?![\w.]))\w[\w.-]+(?:(?::|\s)[^\s$#]*[$#])?")
 
 
@@ -16,7 +18,7 @@ def without_paths(text: str) -> str:
         *parents, name = re.split(r"[\\/]+", path[1].rstrip("\\/"))
         return "~" if parents[-1].lower() in ("home", "users") else f".../{name}"
 
-    return _PATH.sub(shorten, text)
+    return _PATH.sub(shorten, _FROM_AFAR.sub("/home/", text))
 
 
 def anonymous(text: str) -> str:

@@ -21,6 +21,7 @@ from fusedlib import FusedlibError, InputError, load_run
 from fusedlib.cli import serve
 from fusedlib.cli.options import run_file
 from fusedlib.evidence.files import reserved
+from fusedlib.evidence.privacy import without_paths
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.summary import Summary
 from fusedlib.evidence.workload import Workload
@@ -388,6 +389,7 @@ def test_servers_of_different_models_are_refused(mock, compare):
 @pytest.mark.parametrize("path", ["~bob/m", "../../home/bob/m"])
 def test_a_relative_path_names_no_user(path):
     assert harmless(f"vllm serve {path}") == "vllm serve .../m"
+    assert without_paths(f"cannot read {path}, ~5/s") == "cannot read .../m, ~5/s"
 
 
 @pytest.mark.parametrize("key", ["--abc", "a.sh", "vllm", "1"])

@@ -143,6 +143,6 @@ def _skeleton(text: str) -> str:
 
 
 def _path(word: str) -> str:
-    if re.match(r"\.\./\.\./|~\w", word):  # it may lead through a home folder, or name its owner
-        word = f"/home/{word.lstrip('./~')}"
+    if re.fullmatch(r"~\w[^/]*/?", word):  # a user's home folder itself
+        return "~"
     return without_paths(word.replace(" ", "_") if word.startswith("/") else word)
