@@ -1,17 +1,18 @@
 """The newest timings from installed engines in a set of runs, and their verdicts."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from fusedlib.evidence.model_records import DECODE_LAYER, Step
+from fusedlib.evidence.model_records import DECODE_LAYER, Serving, Step
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.served_records import Served, ServedStep
 from fusedlib.evidence.speed import step_verdict
 from fusedlib.evidence.statistics import Estimate, median, paired_ratio
 from fusedlib.evidence.verdict import Verdict
 
+TPOT = "mean_tpot_ms"
 _ARMS = {"stock": "off", "fusedlib": "on"}
 
 
@@ -43,18 +44,66 @@ class ServedPoint(NamedTuple):
         return step_verdict(Step(self.served.subject, step.batch, step.context, step.us), looks)
 
     def to_json(self) -> dict[str, Any]:
-        times = {name: median(self.step.us[arm]) for name, arm in _ARMS.items()}
-        return {
-            "engine": self.served.engine,
-            "model": self.served.subject.model,
-            "batch": self.step.batch,
-            "context": self.step.context,
-            "device": self.run.environment.device,
-            "stale": self.run.stale,
-            "floor_us": self.floor_us,
-            "us": {name: time.value for name, time in times.items()},
-            "intervals": {name: time.interval for name, time in times.items()},
-        }
+        names = self.served.engine, self.served.subject.model
+        step = self.step
+        return _as_json(self.run, *names, step.batch, step.context, self.floor_us, step.us)
+
+
+class HttpPoint(NamedTuple):
+    """One workload of a comparison of two servers."""
+
+    run: Run
+    record: Serving
+    verdict: Verdict
+
+    @property
+    def engine(self) -> str:
+        return str(self.record.settings.get("engine"))
+
+    @property
+    def workload(self) -> tuple[int, ...]:
+        """The concurrency, and a request's tokens in and out."""
+        settings = self.record.settings
+        sizes = [settings.get("max_concurrency") or settings.get("num_prompts")]
+        sizes += [settings.get("random_input_len"), settings.get("random_output_len")]
+        return tuple(int(size or 0) for size in sizes)
+
+    @property
+    def speedup(self) -> Estimate | None:
+        """In time per output token. The interval allows for the luck of a launch."""
+        if not ((tpot := self.verdict.metrics.get(TPOT)) and tpot.ratio):
+            return None
+        ends = tpot.interval
+        return Estimate(1 / tpot.ratio, ends and (1 / ends[1], 1 / ends[0]))
+
+    def to_json(self) -> dict[str, Any]:
+        batch, read, written = self.workload
+        us = {arm: [1000 * run[TPOT] for run in runs] for arm, runs in self.record.runs.items()}
+        names = self.engine.lower(), self.record.subject.model
+        return _as_json(self.run, *names, batch, read + written // 2, None, us)
+
+
+def _as_json(
+    run: Run,
+    engine: str,
+    model: str,
+    batch: int,
+    context: int,
+    floor_us: float | None,
+    us: Mapping[str, list[float]],
+) -> dict[str, Any]:
+    times = {name: median(us[arm]) for name, arm in _ARMS.items()}
+    return {
+        "engine": engine,
+        "model": model,
+        "batch": batch,
+        "context": context,
+        "device": run.environment.device,
+        "stale": run.stale,
+        "floor_us": floor_us,
+        "us": {name: time.value for name, time in times.items()},
+        "intervals": {name: time.interval for name, time in times.items()},
+    }
 
 
 def newest(runs: Iterable[Run], fusion: str = DECODE_LAYER) -> list[ServedPoint]:

@@ -11,7 +11,7 @@ from fusedlib.evidence.accuracy import accuracy_verdict
 from fusedlib.evidence.kernel_records import OURS, Bench, HostCost
 from fusedlib.evidence.model_records import CHAIN_OPS, DECODE_LAYER
 from fusedlib.evidence.run import Run
-from fusedlib.evidence.served import ServedPoint
+from fusedlib.evidence.served import HttpPoint, ServedPoint
 from fusedlib.evidence.served import newest as newest_served
 from fusedlib.evidence.speed import serving_verdict, step_verdict
 from fusedlib.evidence.statistics import Estimate, median
@@ -122,7 +122,7 @@ class Summary:
         self.device = self.devices[0] if self.devices else None
 
         benches: dict[str, list[Run]] = {}
-        models: dict[tuple[str, str, bool], ModelStudy] = {}
+        models: dict[tuple[Any, ...], ModelStudy] = {}
         for run in self.runs:
             here = run.timed and run.environment.device == self.device
             if here and run.bench and run.bench.timings:
@@ -134,7 +134,7 @@ class Summary:
                 for record in getattr(run, part):
                     # A live accuracy run is often short, so it stands beside the recorded one.
                     key = run.fusion, record.subject.model, part in ACCURACY_PARTS and run is live
-                    models.setdefault(key, ModelStudy(*key[:2])).runs[part] = run
+                    models.setdefault((*key, *_servers(run)), ModelStudy(*key[:2])).runs[part] = run
         self.kernels = list(map(Kernels, benches.values()))
         self.models = list(models.values())
 
@@ -200,6 +200,16 @@ class Summary:
             if study.fusion == fusion
             and any(record.subject.baseline == "server" for record in study.records("serving"))
         ]
+
+    def http_points(self, fusion: str = DECODE_LAYER) -> list[HttpPoint]:
+        """Their workloads that have a time per output token, by engine and model."""
+        points = (
+            HttpPoint(study.runs["serving"], *judged)
+            for study in self.over_http(fusion)
+            for judged in zip(study.records("serving"), study.serving_verdicts, strict=True)
+        )
+        sound = (p for p in points if p.speedup and p.verdict.verdict != "not comparable")
+        return sorted(sound, key=lambda p: (p.engine, p.record.subject.model, p.workload))
 
     def kernels_of(self, fusion: str) -> Kernels | None:
         return next((kernels for kernels in self.kernels if kernels.fusion == fusion), None)
@@ -309,7 +319,10 @@ class Summary:
             if check.status == "failed"
         ]
         parts = {"kernels": kernels, "steps": steps, "studies": studies, "failed_checks": failed}
-        parts["served"] = [point.to_json() for point in self.served_of() if point.plain]
+        served = [point.to_json() for point in self.served_of() if point.plain]
+        engines = {point["engine"] for point in served}
+        served += [p.to_json() for p in self.http_points() if p.engine.lower() not in engines]
+        parts["served"] = served
         return {name: part or None for name, part in parts.items()}
 
 
@@ -379,6 +392,13 @@ def _weightiest(
 ) -> Verdict | None:
     found = list(filter(None, verdicts))
     return gravest(found, order) if found else None
+
+
+def _servers(run: Run) -> list[Any]:
+    """What keeps two comparisons of servers apart: the engine and the requests' lengths."""
+    records = [record for record in run.serving if record.subject.baseline == "server"]
+    names = ("engine", "random_input_len", "random_output_len")
+    return [record.settings.get(name) for record in records[:1] for name in names]
 
 
 def _origin(run: Run) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from fusedlib.evidence.model_records import DECODE_LAYER
-from fusedlib.evidence.served import ServedPoint
+from fusedlib.evidence.served import TPOT, HttpPoint, ServedPoint
 from fusedlib.report.document import Block, Caption, Code, Line, Mark, Paragraph, Table
 from fusedlib.report.wording import NONE, extent, factor, staleness, weights
 
@@ -13,6 +13,7 @@ NONE_SERVED = (
     "These runs hold no timing inside vLLM or SGLang. With a GPU and vLLM, "
     f"fusedlib measure {DECODE_LAYER} --engine vllm records one."
 )
+_TIMES = ("stock TPOT, ms", "with fusedlib", "speed-up (95% interval)")
 _LAUNCH = {
     "vllm": "vllm serve MODEL",
     "sglang": "python -m sglang.launch_server --model-path MODEL",
@@ -56,14 +57,39 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
                 extent((point.speedup.value for point in others), "{:.2f}x"),
             ]
         )
-    columns = ["model", "engine", "stock TPOT, ms", "with fusedlib", "speed-up (95% interval)"]
-    table = Table([*columns, "other workloads"], rows, stacked=True)
+    table = Table(["model", "engine", *_TIMES, "other workloads"], rows, stacked=True)
     engines = dict.fromkeys(first.served.engine.split()[0].lower() for first in firsts)
     lines = [
         f"FUSEDLIB_FUSIONS={DECODE_LAYER} {_LAUNCH[name]}" for name in engines if name in _LAUNCH
     ]
     caption = Caption(_caption(groups, shared))
     return [table.without_empty_columns(NONE), caption, Code("\n".join(lines), "shell")]
+
+
+def http_headline(points: Sequence[HttpPoint]) -> list[Block]:
+    """One row for each workload that two real servers were compared on."""
+    if not points:
+        return []
+    shared, own = conditions([[point.run.environment.device] for point in points])
+    rows: list[list[Line]] = []
+    for point, where in zip(points, own, strict=True):
+        tpot, (concurrency, *lengths) = point.verdict.metrics[TPOT], point.workload
+        stale = (" ", Mark("stale", "bad")) if point.run.stale else ()
+        rows.append(
+            [
+                (point.record.subject.model, *stale),
+                ", ".join([point.engine, *where]),
+                str(concurrency),
+                "{:,} / {:,}".format(*lengths),
+                *(f"{ms:.2f}" for ms in (tpot.off, tpot.on)),
+                factor(point.speedup),
+            ]
+        )
+    columns = ["model", "HTTP server", "concurrency", "tokens in / out", *_TIMES]
+    kinds = " or ".join(dict.fromkeys(weights(point.record.subject) for point in points))
+    caption = f"Recorded with {', '.join([kinds, *shared])}. An interval allows for the luck of a "
+    caption += f"server's launch. {staleness(point.run for point in points)}"
+    return [Table(columns, rows, stacked=True), Caption(caption.strip())]
 
 
 def workload(point: ServedPoint) -> list[str]:

@@ -6,7 +6,7 @@ from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.evidence.summary import Summary
 from fusedlib.report import checks, figures, models, speed, summary
 from fusedlib.report.document import Block, Caption, Folded, Heading, Paragraph
-from fusedlib.report.headline import served_headline
+from fusedlib.report.headline import http_headline, served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.study import nothing
 
@@ -27,6 +27,10 @@ class OverviewView:
 
     def served_figure(self) -> go.Figure | None:
         return figures.served(self.summary.served_of())
+
+    def over_http(self) -> Document:
+        blocks = http_headline(self.summary.http_points())
+        return Document(blocks) if blocks else nothing("comparison of two servers")
 
     def conclusion(self) -> Document:
         blocks = [*checks.failures(self.summary.checks), *summary.verdict_table(self.summary)]

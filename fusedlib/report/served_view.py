@@ -9,7 +9,8 @@ from fusedlib.evidence.kernel_records import OURS
 from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.summary import Summary
-from fusedlib.report.headline import served_headline
+from fusedlib.report.document import Folded
+from fusedlib.report.headline import http_headline, served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.served import by_fusion, served_blocks
 from fusedlib.report.servers import servers_blocks
@@ -24,6 +25,7 @@ class ServedView:
         self._points = summary.served_of(DECODE_LAYER)
         self._singles = [point for point in summary.served if point.run.fusion != DECODE_LAYER]
         self._servers = [study.runs["serving"] for study in summary.over_http(DECODE_LAYER)]
+        self._over_http = http_headline(summary.http_points())
 
     def answer(self) -> Document:
         return Document(served_headline(self._points))
@@ -33,7 +35,9 @@ class ServedView:
 
     def servers(self) -> Document:
         blocks = [block for run in self._servers for block in servers_blocks(run, live=None)]
-        return Document(blocks) if blocks else nothing("comparison of two servers")
+        if not blocks:
+            return nothing("comparison of two servers")
+        return Document([*self._over_http, Folded("Throughput, TTFT and verdicts", blocks)])
 
     def single_fusions(self) -> Document:
         blocks = by_fusion(self._singles)

@@ -29,7 +29,8 @@ def servers_blocks(run: Run, live: Run | None) -> list[Block]:
     table: list[Block] = []
     if rows:
         first = run.serving[0]
-        title = f"{first.subject.model}, over {count(len(first.runs.get('on', [])), 'round')}"
+        rounds = count(len(first.runs.get("on", [])), "round")
+        title = f"{first.subject.model} in {first.settings.get('engine')}, over {rounds}"
         table = [Paragraph(Mark(title)), Table(columns, rows, grouped=1)]
     subjects = [run.serving[0].subject] if run.serving else [s.subject for s in run.scores]
     about = [Caption(f"{subject.model}: {proof(subject)}.") for subject in subjects]
