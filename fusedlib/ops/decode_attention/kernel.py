@@ -44,9 +44,12 @@ def split(device: torch.device, pairs: int, row_bytes: int) -> Split:
         s = Split(gpu.processors // 8, 128, 3, 8, "itself", 1, 16, 64)
     elif pairs <= 16:
         s = Split(24, 64, 1, 4, "after the wait", 2, 32, 32)
-    else:
+    elif pairs < 128:
         parts = min(max(4 * gpu.processors // pairs, 1), 16)
         s = Split(parts, 64, 1, 4, "after the wait", 1, bucket(parts), 32)
+    else:
+        parts = max(6 * gpu.processors // pairs, 1)
+        s = Split(parts, 32, 2, 2, "after the wait", 1, bucket(parts), 32)
     smaller = max(row_bytes // 256, 1) * (1 if gpu.shared_bytes > 2**17 else 2)
     keys = max(s.tile_keys // smaller, 16)
     least = min(s.least_keys, keys * 7 // 8)  # so that few parts need a second tile

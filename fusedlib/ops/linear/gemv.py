@@ -134,6 +134,6 @@ def gemv(
             scale,
         ),
         p,
-        "L1" if glu and not is_small(matrix(weight)) else None,  # a block's largest product
+        "L1" if glu and len(x) > 1 and not is_small(matrix(weight)) else None,
     )
     return out
