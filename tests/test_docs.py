@@ -44,7 +44,7 @@ from fusedlib.evidence.statistics import paired_ratio
 from fusedlib.evidence.summary import Summary
 from fusedlib.ops.catalog import FUSIONS
 from fusedlib.paths import NOTEBOOKS, RECORDED_RUNS
-from fusedlib.report.headline import by_model
+from fusedlib.report.headline import leading
 from fusedlib.report.summary import summary_document
 from fusedlib.report.wording import NONE, factor
 from tests.doc_blocks import PAGES, ROOT, Block, blocks, commands, spans, tokens
@@ -336,7 +336,7 @@ def test_a_reference_table_is_complete(page, section, names):
 def test_the_readmes_timings_are_those_of_the_served_runs():
     rows = []
     on_h200 = [p for p in Summary(load_runs()).served_of() if "H200" in p.run.environment.device]
-    for points in by_model(on_h200):
+    for points in leading(on_h200):
         at = {p.step.batch: p for p in points if p.step.context == 1024}
         times = [f"{median(at[1].step.us[arm]) / 1000:.2f}" for arm in ("off", "on")]
         gains = [factor(at[batch].speedup) if batch in at else NONE for batch in (1, 8, 32)]

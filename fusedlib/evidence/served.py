@@ -37,7 +37,8 @@ class ServedPoint(NamedTuple):
     @property
     def label(self) -> str:
         """Enough to find this point in a table, with its speed-up."""
-        return f"{self.served.subject.model} at batch {self.step.batch} ({self.speedup.value:.2f}x)"
+        figure = f"{self.speedup.value:.2f}x" + ", stale" * self.run.stale
+        return f"{self.served.subject.model} at batch {self.step.batch} ({figure})"
 
     def verdict(self, looks: int = 1) -> Verdict:
         step = self.step

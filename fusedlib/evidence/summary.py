@@ -232,20 +232,30 @@ class Summary:
         }
         return list(found.values())
 
+    def _installed(self, fusion: str) -> list[tuple[str, Verdict]]:
+        """Each place that an engine timed in process, then each that HTTP servers did."""
+        found = [(p.label, own) for p, own in self.served_verdicts if p.run.fusion == fusion]
+        for study in self.over_http(fusion) if found else []:
+            engine = study.records("serving")[0].settings.get("engine")
+            found += [(f"{study.model} in {engine}", own) for own in study.serving_verdicts]
+        return found
+
     def verdicts(
-        self, fusion: str, without: Container[ServedPoint] = ()
+        self, fusion: str, without: Container[str] = ()
     ) -> tuple[Verdict | None, Verdict | None]:
         """The worst news on speed and accuracy: from installed engines, else from served models."""
         studies = [study for study in self.models if study.fusion == fusion]
         served = [study for study in studies if study.serving_verdicts]
-        installed: list[Verdict | None] = [
-            found
-            for point, found in self.served_verdicts
-            if point.run.fusion == fusion and point not in without
-        ]
-        installed += [study.speed for study in self.over_http(fusion) if installed]
+        installed = [found for place, found in self._installed(fusion) if place not in without]
         speed = _weightiest(installed or (study.speed for study in served or studies), _SPEED)
         return speed, _weightiest(study.accuracy for study in self.accuracy_studies(fusion))
+
+    def _unproven_harms(self, fusion: str) -> dict[str, str]:
+        """The places with a large harm that is not proven, if some other place gains."""
+        installed = self._installed(fusion)
+        harms = {place: str(own.alarm) for place, own in reversed(installed) if own.suspect}
+        gains = any(own.verdict == "gain" for place, own in installed if place not in harms)
+        return dict(sorted(harms.items())) if gains else {}
 
     def advice(self, fusion: str) -> str:
         """Whether to switch the fusion on. No gain outweighs a failed check."""
@@ -254,13 +264,13 @@ class Summary:
         if failing:
             return f"Leave it off with {', '.join(failing)}: it fails its checks."
         slower = [
-            point
+            point.label
             for point, found in self.served_verdicts
             if point.run.fusion == fusion and found.verdict == "trade-off"
         ]
-        if any(verdicts := self.verdicts(fusion, without=slower)):
-            answer = recommendation(*verdicts, slower=[point.label for point in slower])
-            return answer + self._accuracy_scope(fusion)
+        unproven = self._unproven_harms(fusion)
+        if any(verdicts := self.verdicts(fusion, without=[*slower, *unproven])):
+            return recommendation(*verdicts, slower, unproven) + self._accuracy_scope(fusion)
         layers = (run for run in self.runs if run.fusion == DECODE_LAYER and run.timed)
         if fusion in CHAIN_OPS:
             if not any(fusion in run.kernel_hashes for run in layers):

@@ -179,18 +179,33 @@ def broken_off(failure: str, verdict: Verdict) -> Verdict:
 
 
 def recommendation(
-    speed: Verdict | None, accuracy: Verdict | None, slower: Sequence[str] = ()
+    speed: Verdict | None,
+    accuracy: Verdict | None,
+    slower: Sequence[str] = (),
+    unproven: Mapping[str, str] | None = None,
 ) -> str:
     """Whether to switch the fusion on, after any large harm.
 
-    slower: the workloads that it is proven to slow down. `speed` is then that of the others.
+    slower: the workloads that it is proven to slow down.
+    unproven: those with a large harm that is not proven, and each one's alarm.
+    `speed` is the verdict on all the others.
     """
     alarms = [found.alarm for found in (accuracy, speed) if found and found.alarm]
     decision = _decision(speed, accuracy)
-    if slower:
-        where = f"Leave it off where it is slower: {', '.join(slower)}."
-        decision = f"{where} Elsewhere, {decision[0].lower()}{decision[1:]}"
-    return " ".join([*alarms, decision])
+    exceptions = [f"Leave it off where it is slower: {', '.join(slower)}."] * bool(slower)
+    if unproven:
+        harms = (f"{place}, where {_as_clause(alarm)}" for place, alarm in unproven.items())
+        exceptions.append(
+            "Keep it behind a switch where a harm is neither proven nor ruled out: "
+            f"{'; '.join(harm.removesuffix('.') for harm in harms)}."
+        )
+    if exceptions:
+        decision = f"Elsewhere, {_as_clause(decision)}"
+    return " ".join([*alarms, *exceptions, decision])
+
+
+def _as_clause(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
 
 
 def _decision(speed: Verdict | None, accuracy: Verdict | None) -> str:

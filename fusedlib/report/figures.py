@@ -14,7 +14,7 @@ from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.statistics import median
 from fusedlib.evidence.summary import Kernels, ModelStudy
 from fusedlib.evidence.timings import Point
-from fusedlib.report.headline import by_model, conditions, workload
+from fusedlib.report.headline import conditions, leading, workload
 from fusedlib.report.models import gain, speed_rows, timed_with
 from fusedlib.report.speed import by_case, subjects
 from fusedlib.report.style import NEUTRAL, axis_title, in_reading_order, label, layout, look, menu
@@ -25,7 +25,7 @@ _LOSS_MARKER = {"symbol": "x", "size": 10, "color": "#000000"}
 
 def served(points: Sequence[ServedPoint]) -> go.Figure | None:
     """Each model's time per output token at its smallest batch, stock and with fusedlib."""
-    firsts = [group[0] for group in by_model(points)]
+    firsts = [group[0] for group in leading(points)]
     if not firsts:
         return None
     figure = go.Figure(layout=layout(150 + 62 * len(firsts)))

@@ -13,6 +13,7 @@ NONE_SERVED = (
     "These runs hold no timing inside vLLM or SGLang. With a GPU and vLLM, "
     f"fusedlib measure {DECODE_LAYER} --engine vllm records one."
 )
+_OMITTED = " Stale runs, and models that were timed only above the batch limit, are not shown here."
 _TIMES = ("stock TPOT, ms", "with fusedlib", "speed-up (95% interval)")
 _LAUNCH = {
     "vllm": "vllm serve MODEL",
@@ -38,9 +39,17 @@ def by_model(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
     return [groups[key] for key in order]
 
 
+def leading(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
+    """Of `by_model`, those that ran today's kernels; or all, if none did."""
+    groups = by_model(points)
+    chained = [group for group in groups if any(p.step.launches for p in group)] or groups
+    current = ([point for point in group if not point.run.stale] for group in chained)
+    return list(filter(None, current)) or chained
+
+
 def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     """One row for each model and engine, where it was measured, and the launch line."""
-    groups = by_model(points)
+    groups = leading(points)
     if not groups:
         return [Paragraph(NONE_SERVED, "warning")]
     firsts = [group[0] for group in groups]
@@ -62,7 +71,8 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     lines = [
         f"FUSEDLIB_FUSIONS={DECODE_LAYER} {_LAUNCH[name]}" for name in engines if name in _LAUNCH
     ]
-    caption = Caption(_caption(groups, shared))
+    omitted = _OMITTED * (len(groups) < len(by_model(points)))
+    caption = Caption(_caption(groups, shared) + omitted)
     return [table.without_empty_columns(NONE), caption, Code("\n".join(lines), "shell")]
 
 
