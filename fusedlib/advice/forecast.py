@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedlib.advice.blocks import ATTENTION, DELTA, MOE, blocks, refusal
+from fusedlib.advice.blocks import ATTENTION, DELTA, MLP, MOE, blocks, refusal
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.limits import GEMV_TOKENS
 from fusedlib.models import Model, model_names, step_bytes
@@ -79,27 +79,33 @@ def work(
     step = Work(sum(us.values()), Counter(), Counter(), Counter())
     total, tokens, fp8 = len(shape.model.layers), batch * shape.tokens, bool(shape.scaling)
     routed = sum(group.layers for group in shape.blocks if group.kind == MOE)
-    tiled = 1 < tokens <= GEMV_TOKENS
+    tiled, mxfp4 = 1 < tokens <= GEMV_TOKENS, shape.stored == "mxfp4"
     for kind, layers, reason in shape.blocks:
         cache = us["attention"] * layers / total * (kind in (ATTENTION, DELTA))
+        chosen = us["experts"] * layers / routed if kind == MOE else 0
+        # These come with dynamic activation scales, whose reductions stock cannot fuse away.
+        dynamic = layers * fp8 * (shape.scaling != "tensor")
         stock = {
             "block": layers,
             "block, for each token": layers * tokens,
-            # These come with dynamic activation scales, whose reductions stock cannot fuse away.
-            "FP8 block with channel or block scales": layers * fp8 * (shape.scaling != "tensor"),
+            "FP8 block with channel or block scales": dynamic,
+            "FP8 MLP with those scales, for each token": dynamic * tokens * (kind == MLP),
             "MoE block": layers * (kind == MOE),
             "MLA block": layers * (kind == ATTENTION and bool(shape.model.latents)),
+            "MXFP4 block": layers * (mxfp4 and kind == MOE),
+            "MXFP4 expert bytes": chosen * mxfp4,
             "cache bytes": cache,
         }
-        dense = us["gemm"] * layers / (2 * total)
-        chosen = us["experts"] * layers / routed if kind == MOE else 0
         ours = {
             "block": layers,
-            "FP8 block": layers * fp8,
+            "FP8 MLP": layers * fp8 * (kind == MLP),
+            "MoE block": layers * (kind == MOE),
             f"block at 2 to {GEMV_TOKENS} tokens": layers * tiled,
-            f"16-bit weight bytes at 2 to {GEMV_TOKENS} tokens": dense * (tiled and not fp8),
             f"block above {GEMV_TOKENS} tokens": layers * (tokens > GEMV_TOKENS),
             "expert bytes, for each token": chosen * tokens,
+            "Gated DeltaNet block": layers * (kind == DELTA),
+            "Gated DeltaNet block, for each token": layers * tokens * (kind == DELTA),
+            "MXFP4 expert bytes": chosen * mxfp4,
             "cache bytes": cache,
         }
         step.stock.update(stock)
@@ -129,10 +135,14 @@ class Sample(NamedTuple):
         return self.point.step.launches is not None
 
     def waits(self, arm: str) -> bool:
+        return self.busy(arm) < (self.stock if arm == "off" else self.ours)
+
+    def busy(self, arm: str) -> float:
+        """The step's time; or if it waits for the host, that of its graph and its output head."""
         step = self.point.step
-        replay = step.replay_us.get(arm)
-        busy = replay and np.median(replay) + self.outside_graph
-        return bool(busy and np.median(step.us[arm]) > _HOST_BOUND * busy)
+        whole, replay = float(np.median(step.us[arm])), step.replay_us.get(arm)
+        kernels = float(np.median(replay)) + self.outside_graph if replay else whole
+        return kernels if whole > _HOST_BOUND * kernels else whole
 
 
 def samples(points: Iterable[ServedPoint]) -> list[Sample]:
@@ -149,21 +159,30 @@ def samples(points: Iterable[ServedPoint]) -> list[Sample]:
     return found
 
 
+def current(recorded: Sequence[Sample]) -> Sequence[Sample]:
+    """Those that timed today's kernels, or all if too few models did."""
+    fresh = [sample for sample in recorded if not sample.point.run.stale]
+    return fresh if len({sample.name for sample in fresh}) >= FEWEST_MODELS else recorded
+
+
 @cache
 def _carried(name: str, engine: str) -> Shape:
     return Shape(Model(name), engine)
 
 
 class Fit:
-    """The costs of both arms, from one engine on one GPU."""
+    """The costs of both arms, from one engine on one GPU. A stale run still shows stock's."""
 
     def __init__(self, recorded: Sequence[Sample]) -> None:
+        fitted = [sample for sample in current(recorded) if sample.chained]
         self.stock = _costs(
-            [(s.work.stock, s.work.floor, s.stock) for s in recorded if not s.waits("off")]
+            [(s.work.stock, s.work.floor, s.busy("off")) for s in recorded if s.chained]
         )
-        fitted = [s for s in recorded if s.chained and not s.waits("on")]
         self.ours = _costs(
-            [(s.work.ours, s.work.floor + _price(self.stock, s.work.left), s.ours) for s in fitted]
+            [
+                (s.work.ours, s.work.floor + _price(self.stock, s.work.left), s.busy("on"))
+                for s in fitted
+            ]
         )
         self.host = min((s.ours for s in recorded if s.waits("on")), default=0.0)
         self.kinds = {kind for sample in fitted for kind in sample.shape.kinds}

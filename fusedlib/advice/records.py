@@ -97,8 +97,9 @@ class Records:
     def estimate(self, shape: Shape, batch: int, context: int) -> Estimate:
         if sample := self._recorded(shape, batch, context):
             step, speedup = sample.point.step, sample.point.speedup
+            basis = "recorded" + ", stale" * sample.point.run.stale
             return Estimate(
-                batch, step.context, sample.work.floor, "recorded", sample.stock, sample.ours,
+                batch, step.context, sample.work.floor, basis, sample.stock, sample.ours,
                 speedup.value, speedup.interval, measured=True,
             )  # fmt: skip
         step_work = work(shape, batch, context, self.bandwidth)

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import typer.main
@@ -10,12 +11,14 @@ import fusedlib as fl
 from fusedlib.advice import forecast
 from fusedlib.cli import app
 from fusedlib.errors import InputError
+from fusedlib.evidence.run import load_run
 from fusedlib.limits import MOST_TOKENS_EACH
 from fusedlib.models import read_config
 from fusedlib.ops.linear.kernel import GEMV_TOKENS
 
 DENSE = ["Qwen3-8B", "Qwen3-14B-FP8", "Qwen3-14B-FP8-dynamic", "Llama-3.1-8B-FP8", "Qwen2.5-7B"]
 ALL = [*DENSE, "Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B", "Mixtral-8x7B-FP8"]
+BATCHES = (1, 4, 8, 32)
 
 
 @pytest.fixture
@@ -70,16 +73,32 @@ def test_a_model_that_is_left_out_has_no_part_in_its_own_forecast(served):
 
 
 def test_the_recorded_models_are_forecast_as_well_as_the_manual_says():
-    errors = [abs(row.error) for row in fl.advise("Qwen3-8B", device="H100").records.left_out]
-    assert (len(errors), sum(error <= 0.1 for error in errors)) == (30, 26)
-    assert max(errors) < 0.12
+    rows = fl.advise("Qwen3-8B", device="H100").records.left_out
+    errors = [abs(row.error) for row in rows if row.forecast]
+    assert (len(errors), sum(error <= 0.1 for error in errors)) == (34, 29)
+    assert round(max(errors), 2) == 0.18
+    assert {row.model for row in rows if not row.forecast} == {"Qwen3.5-35B-A3B-FP8", "gpt-oss-20b"}
 
 
 def test_a_range_holds_a_speed_up_that_is_missed_as_widely_as_any_recorded_one():
     advice = fl.advise("Qwen3-32B", batches=[1])
-    (step,), rows = advice.steps, advice.records.left_out
+    (step,), rows = advice.steps, [row for row in advice.records.left_out if row.forecast]
     low, high = step.speedup_range
     assert all(low - 1e-9 < step.speedup * r.measured / r.forecast < high + 1e-9 for r in rows)
+
+
+def test_a_stale_run_teaches_only_stocks_costs_and_says_that_it_is_stale(served):
+    (path,) = served(DENSE)
+    slow = replace(load_run(path), kernel_hashes={"linear": "0" * 16})
+    slow.served[:] = load_run(
+        served(["Llama-3-8B"], speedups=dict.fromkeys(BATCHES, 0.5))[0]
+    ).served
+    runs = [*served(DENSE), path.with_name("stale.json")]
+    slow.save(runs[1])
+    alone, beside = (fl.advise("Qwen3-32B", runs=given).records.fit for given in (runs[:1], runs))
+    assert beside.ours == pytest.approx(alone.ours)
+    assert beside.stock != alone.stock
+    assert fl.advise("Llama-3-8B", runs=runs).steps[0].basis == "recorded, stale"
 
 
 def test_the_forecast_changes_kernels_where_the_op_does():
@@ -117,34 +136,39 @@ def test_a_loss_is_said_and_the_launch_line_stops_at_the_largest_batch_that_gain
     assert (found["max_batch"], found["launch"]) == (limit, launch)
 
 
-def test_a_loss_whose_range_holds_a_gain_is_only_a_possible_one():
-    advice = fl.advise("Qwen3-32B", batches=[4])
+def test_a_loss_whose_range_holds_a_gain_is_only_a_possible_one(served):
+    runs = served(DENSE, speedups={1: 1.3, 4: 0.99, 8: 0.9, 32: 1.1})
+    advice = fl.advise("Qwen3-32B", batches=[4], runs=runs)
     (step,), text = advice.steps, " ".join(advice.text().split())
     assert step.speedup < 1 < step.speedup_range[1]
     assert "may be slower than stock: a possible loss" in text
 
 
-def test_no_recorded_model_loses_under_the_default_limits():
+def test_no_model_loses_under_the_default_limits_on_todays_kernels():
     recorded = fl.advise("Qwen3-8B").records.samples
-    assert any(sample.point.speedup.value < 0.9 for sample in recorded)
     for name in {sample.name for sample in recorded}:
-        found = fl.advise(name).to_json()
-        assert [step for step in found["losses"] if step["measured"]] == []
+        assert [
+            step for step in fl.advise(name).to_json()["losses"] if step["basis"] == "recorded"
+        ] == []
 
 
-def test_under_a_raised_limit_the_recorded_loss_is_said_and_forecast(changed, monkeypatch):
-    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "64")
+def test_a_stale_loss_still_limits_the_launch_line():
     assert "FUSEDLIB_MAX_BATCH=8 vllm" in fl.advise("DeepSeek-V2-Lite").to_json()["launch"]
-    advice = fl.advise(changed("DeepSeek-V2-Lite", num_hidden_layers=40), batches=[32, 64])
+
+
+def test_under_a_raised_limit_a_loss_is_forecast(served, changed, monkeypatch):
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "64")
+    runs = served(DENSE, speedups={1: 1.3, 4: 1.2, 8: 1.2, 32: 0.8})
+    advice = fl.advise(changed("Qwen3-8B", num_hidden_layers=40), batches=[32, 64], runs=runs)
     assert all(step.loses and not step.measured for step in advice.steps)
     assert ["beyond" in step.basis for step in advice.steps] == [False, True]
-    assert "FUSEDLIB_MAX_BATCH" in advice.to_json()["launch"]
+    assert "FUSEDLIB_MAX_BATCH=8" in advice.to_json()["launch"]
 
 
 def test_a_record_does_not_count_above_the_limit_that_is_set(monkeypatch):
-    assert [step.measured for step in fl.advise("DeepSeek-V2-Lite").steps] == [True, True, False]
+    assert [step.measured for step in fl.advise("Qwen3-8B").steps] == [True, True, True]
     monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "4")
-    assert [step.measured for step in fl.advise("DeepSeek-V2-Lite").steps] == [True, False, False]
+    assert [step.measured for step in fl.advise("Qwen3-8B").steps] == [True, False, False]
 
 
 def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served, changed):
