@@ -253,7 +253,9 @@ class Summary:
     def _unproven_harms(self, fusion: str) -> dict[str, str]:
         """The places with a large harm that is not proven, if some other place gains."""
         installed = self._installed(fusion)
-        harms = {place: str(own.alarm) for place, own in reversed(installed) if own.suspect}
+        proven = {place for place, own in installed if own.verdict in _HARMS}
+        suspects = ((place, own) for place, own in installed if own.suspect and place not in proven)
+        harms = {place: str(own.alarm) for place, own in reversed(list(suspects))}
         gains = any(own.verdict == "gain" for place, own in installed if place not in harms)
         return dict(sorted(harms.items())) if gains else {}
 

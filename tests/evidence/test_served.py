@@ -11,6 +11,8 @@ from fusedlib.evidence.summary import Summary
 from fusedlib.ops.decode_attention.cached import cached_kernel
 from fusedlib.ops.gated_delta.prepare import delta_prepare_kernel
 from fusedlib.paths import RECORDED_RUNS
+from fusedlib.report.headline import http_headline, served_headline
+from fusedlib.report.render import Document
 from fusedlib.report.summary import summary_document
 from fusedlib.study.installed.options import EngineOptions
 from tests.synthetic_runs import served_run
@@ -60,7 +62,7 @@ def test_a_loss_on_one_model_leads_the_advice_and_does_not_hide_anothers_gain():
 
 
 def test_the_advice_names_the_model_whose_accuracy_stands_for_the_timed_ones():
-    logits = load_run(RECORDED_RUNS / "served.SmolLM2-360M-Instruct.json")
+    logits = load_run(RECORDED_RUNS / "h200" / "served.SmolLM2-360M-Instruct.json")
     advice = Summary([served_run(), logits]).advice("decode_layer")
     assert advice.endswith("holds. Accuracy was shown only on SmolLM2-360M-Instruct.")
 
@@ -72,6 +74,42 @@ def test_a_loss_through_http_outweighs_a_gain_in_process():
         runs = record.runs
         runs |= {"off": runs["on"], "off_again": runs["on"], "on": runs["off"]}
     assert "Leave it off" in Summary([served_run(), http]).advice("decode_layer")
+
+
+def test_an_unproven_harm_is_named_with_its_server_and_does_not_hide_a_gain_elsewhere():
+    http = load_run(RECORDED_RUNS / "h200" / "servers.sglang.Qwen3-30B-A3B-FP8.json")
+    doubt, rest = Summary([served_run(), http]).advice("decode_layer").split(" Elsewhere, ")
+    assert doubt.endswith("out: Qwen3-30B-A3B-FP8 in sglang 0.5.23, where mean TTFT rose by 33%.")
+    assert rest.startswith("it is faster")
+    assert "Elsewhere" not in Summary([served_run(on_us=4000), http]).advice("decode_layer")
+
+
+def test_two_servers_give_a_time_per_token_for_each_engine_and_workload():
+    runs = [load_run(path) for path in (RECORDED_RUNS / "h200").glob("servers.*.json")]
+    summary = Summary([served_run(), *runs])
+    rows = [row for row in summary.to_json()["served"] if row["model"] != "Model"]
+    assert {row["engine"] for row in rows} == {"sglang 0.5.23"}  # vLLM's are timed in process
+    assert [(row["batch"], row["context"]) for row in rows[2:]] == [(1, 1025), (8, 1025), (256, 56)]
+    assert rows[0]["us"] == pytest.approx({"stock": 5730, "fusedlib": 4280}, rel=0.002)
+    table = Document(http_headline(summary.http_points())).markdown()
+    assert "| 1 | 900 / 250 | 5.73 | 4.28 | 1.34x (1.17 to 1.54) |" in table
+
+
+def test_the_headline_has_a_stale_or_unfused_model_only_if_it_has_no_other():
+    stale = served_run(model="Old", kernel_hashes={"linear": "0" * 16})
+    unfused = served_run(model="Large")
+    steps = unfused.served[0].steps
+    steps[:] = [replace(step, launches=None) for step in steps]
+
+    def headline(*runs):
+        return Document(served_headline(Summary(runs).served_of())).markdown()
+
+    text = headline(served_run(), stale, unfused)
+    assert ("| Model " in text, "Old" in text, "Large" in text) == (True, False, False)
+    assert "are not shown here" in text
+    assert "are not shown here" not in headline(served_run())
+    assert "stale" in headline(stale)
+    assert "Large" in headline(unfused)
 
 
 @pytest.mark.parametrize("first", [cached_kernel, delta_prepare_kernel])
