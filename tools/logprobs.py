@@ -4,10 +4,10 @@ Usage: python tools/logprobs.py OFF_URL ON_URL
 
 The reference is the off server with one request at a time. A reply counts from its second token,
 which is the first that a decode step makes, up to the first token where it leaves the reference.
+Use a pretrained model: with random weights, even one server's replies can part at once.
 """
 
 import json
-import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import fmean
@@ -28,7 +28,7 @@ def ask(url: str, path: str, body: dict[str, Any] | None = None) -> Any:
         return json.load(response)
 
 
-def decode(url: str, prompts: list[Any], tokens: int, together: int) -> list[Reply]:
+def decode(url: str, prompts: list[str], tokens: int, together: int) -> list[Reply]:
     options = {"model": ask(url, "models")["data"][0]["id"], "max_tokens": tokens}
     options |= {"temperature": 0, "ignore_eos": True, "logprobs": 5}
     with ThreadPoolExecutor(together) as pool:
@@ -52,18 +52,21 @@ def differences(reference: list[Reply], other: list[Reply]) -> tuple[list[float]
     return gaps, same
 
 
-def main(off: str, on: str, prompts: int = 32, tokens: int = 64, random_ids: bool = False) -> None:
-    """--random-ids: prompts of 1,000 random tokens, in place of GSM8K's questions."""
-    texts: list[Any] = [f"Question: {p['question']}\nAnswer:" for p in read_problems("test")]
-    if random_ids:
-        texts = [random.Random(seed).choices(range(3000, 30000), k=1000) for seed in range(prompts)]
+def sentence(gaps: list[float], same: list[bool]) -> str:
+    if not gaps:
+        return "the replies part before a decode step can be compared"
+    return (
+        f"{len(same)} steps, same top token {fmean(same):.1%}, "
+        f"log-probabilities differ by {fmean(gaps):.4f} on average and {max(gaps):.3f} at most"
+    )
+
+
+def main(off: str, on: str, prompts: int = 32, tokens: int = 64) -> None:
+    texts = [f"Question: {p['question']}\nAnswer:" for p in read_problems("test")]
     reference = decode(off, texts[:prompts], tokens, 1)
     for name, url, together in ("on", on, 1), ("on", on, 8), ("off, as the control", off, 8):
         gaps, same = differences(reference, decode(url, texts[:prompts], tokens, together))
-        print(
-            f"{name}, concurrency {together}: {len(same)} steps, same top token {fmean(same):.1%}, "
-            f"log-probabilities differ by {fmean(gaps):.4f} on average and {max(gaps):.3f} at most"
-        )
+        print(f"{name}, concurrency {together}: {sentence(gaps, same)}")
 
 
 if __name__ == "__main__":
