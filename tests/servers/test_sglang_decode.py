@@ -7,6 +7,7 @@ import gc
 import inspect
 import logging
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from sglang.srt.model_executor.forward_batch_info import (
 )
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
 from sglang.srt.server_args import ServerArgs
@@ -240,6 +242,22 @@ def test_a_graph_copies_its_rows_before_the_scheduler_may_rewrite_them(start):
         got = model.model.forward(batch.input_ids, batch.positions, batch).next_token_logits
     assert torch.equal(got[:2], want)
     assert torch.equal(keys, before)  # not even the padding row wrote elsewhere
+
+
+@pytest.mark.parametrize(
+    ("attention", "prepared"), [("FlashAttentionBackend", [33]), ("TritonAttnBackend", [32, 33])]
+)
+def test_only_a_graph_with_sglangs_attention_gets_its_metadata(start, attention, prepared):
+    model, seen = start("qwen3"), []
+    signature = inspect.signature(DecodeCudaGraphRunner._init_replay_attn_metadata)
+    assert signature.parameters["bs"].kind is inspect.Parameter.KEYWORD_ONLY
+    model.attn_backend = type(attention, (), {})()
+    graphs = SimpleNamespace(_init_replay_attn_metadata=lambda _, bs: seen.append(bs))
+    model.decode_cuda_graph_runner = graphs
+    model.model.model.forward.func.__self__.spare_the_host()
+    for size in (32, 33):
+        graphs._init_replay_attn_metadata(None, bs=size)
+    assert seen == prepared
 
 
 def test_a_batch_above_the_limit_stays_sglangs(start, monkeypatch):
