@@ -10,7 +10,7 @@ from fusedlib.advice.records import LITTLE, Estimate, Records, names
 from fusedlib.advice.step import TracedStep
 from fusedlib.models.quantization import quantization
 from fusedlib.report.document import Block, Caption, Code, Heading, Mark, Paragraph, Table, words
-from fusedlib.report.wording import NONE, staleness
+from fusedlib.report.wording import NONE
 
 _BAR = 44
 _NAME = 40
@@ -135,7 +135,8 @@ def _basis(records: Records) -> str:
             f" A forecast's range covers the largest error, {error:.0%}, "
             "with each recorded model left out in turn."
         )
-    return f"{text} {staleness(records.runs)}".strip()
+    stale = names([s for s in records.samples + records.taught if s.point.run.stale])
+    return text + f" Stale, since code that ran has changed: {', '.join(stale)}." * bool(stale)
 
 
 def left_out_blocks(records: Records) -> list[Block]:

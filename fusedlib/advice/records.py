@@ -111,7 +111,7 @@ class Records:
             few = f"fewer than {FEWEST_MODELS} models are" if self.samples else "no model is"
             return found._replace(basis=f"no forecast: {few} recorded on this GPU")
         if missing := self.fit.lacks(shape):
-            return found._replace(basis=f"no forecast: no {missing} is recorded on this GPU")
+            return found._replace(basis=f"no forecast: its costs cover no {missing}")
         stock, ours = self.fit(step_work)
         # No run shows that the host can drive steps faster than the fastest one recorded.
         fastest = min(min(sample.stock, sample.ours) for sample in self.taught)

@@ -98,7 +98,10 @@ def test_a_stale_run_teaches_only_stocks_costs_and_says_that_it_is_stale(served)
     alone, beside = (fl.advise("Qwen3-32B", runs=given).records.fit for given in (runs[:1], runs))
     assert beside.ours == pytest.approx(alone.ours)
     assert beside.stock != alone.stock
-    assert fl.advise("Llama-3-8B", runs=runs).steps[0].basis == "recorded, stale"
+    advice = fl.advise("Llama-3-8B", runs=runs)
+    assert advice.steps[0].basis == "recorded, stale"
+    assert "has changed: Llama-3-8B." in " ".join(advice.text().split())
+    assert "Stale" not in fl.advise("Qwen3-32B", runs=runs[:1]).text()
 
 
 def test_the_forecast_changes_kernels_where_the_op_does():
