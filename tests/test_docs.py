@@ -349,7 +349,9 @@ def test_the_decode_layer_pages_speed_ups_are_those_of_served_runs():
     lines = (ROOT / "docs/decode-layer.md").read_text().splitlines()
     shown = re.findall(r"\d\.\d\dx \(.*?\)", "\n".join(x for x in lines if x.startswith("|")))
     assert len(shown) >= 20
-    assert set(shown) <= {factor(point.speedup) for point in Summary(load_runs()).served}
+    summary = Summary(load_runs())
+    points = [*summary.served, *summary.http_points()]
+    assert set(shown) <= {factor(point.speedup) for point in points}
 
 
 def test_each_fusions_figures_are_those_of_the_summary():

@@ -32,8 +32,9 @@ _KEY = (
     "TPOT is the time per output token, with the engine's scheduler and sampler. The control is "
     "stock against a second capture of itself, and should read 1.00. Graph alone is the speed-up "
     "of the model's CUDA graph, without the output head or the host. The byte floor is the time "
-    "that a step's weights and KV cache take at the bandwidth of a plain copy. A step's first "
-    "launch cannot use PDL; each further one without it marks a break by a foreign kernel."
+    "that a step's weights and KV cache take at the bandwidth of a plain copy. A launch goes "
+    "without PDL if it is a step's first, if it follows a foreign kernel, or by design: after a "
+    "fork or a join, and where a large GEMV is faster on a drained GPU."
 )
 
 
