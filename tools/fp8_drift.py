@@ -19,7 +19,7 @@ from fusedlib.models import read_config
 from fusedlib.plugins import random_weights
 from fusedlib.study.models.logits import divergence
 
-_NARROW = {
+_NARROW: dict[str, Any] = {
     "hidden_size": 256, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
     "num_attention_heads": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "vocab_size": 32768, "dtype": "float32",
