@@ -13,6 +13,7 @@ import numpy as np
 
 from fusedlib.advice.blocks import ATTENTION, DELTA, MLP, MOE, blocks, refusal
 from fusedlib.evidence.served import ServedPoint
+from fusedlib.evidence.served_records import verifying
 from fusedlib.limits import GEMV_TOKENS
 from fusedlib.models import Model, model_names, step_bytes
 from fusedlib.models.quantization import quantization
@@ -50,6 +51,11 @@ class Shape:
             MOE: model.experts,
         }
         return [kind for kind, present in found.items() if present]
+
+    @property
+    def traits(self) -> list[str]:
+        """Its kinds, and what has launch rules of its own but no cost of its own."""
+        return self.kinds + ["16-bit experts"] * bool(self.model.experts and not self.stored)
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
@@ -145,13 +151,14 @@ class Sample(NamedTuple):
         return kernels if whole > _HOST_BOUND * kernels else whole
 
 
-def samples(points: Iterable[ServedPoint]) -> list[Sample]:
-    """The plain points of whole models whose configs are in data/models."""
-    found, names = [], model_names()
+def samples(points: Iterable[ServedPoint], tokens: int = 1) -> list[Sample]:
+    """The plain points of whole models in data/models, with so many tokens of each request."""
+    suffix = f" ({verifying(tokens)})" * (tokens > 1)
+    found, names = [], {name + suffix: name for name in model_names()}
     for point in points:
         step, bandwidth = point.step, point.served.copy_bytes_per_us
-        if point.plain and bandwidth and point.served.subject.model in names:
-            shape = _carried(point.served.subject.model, point.served.engine.split()[0])
+        if point.plain and bandwidth and (name := names.get(point.served.subject.model)):
+            shape = _carried(name, point.served.engine.split()[0], tokens)
             sized = work(shape, step.batch, step.context, bandwidth, step.experts)
             stock, ours = (float(np.median(step.us[arm])) for arm in ("off", "on"))
             head = step_bytes(shape.model, 1, 1)["head"] / bandwidth
@@ -166,8 +173,8 @@ def current(recorded: Sequence[Sample]) -> Sequence[Sample]:
 
 
 @cache
-def _carried(name: str, engine: str) -> Shape:
-    return Shape(Model(name), engine)
+def _carried(name: str, engine: str, tokens: int) -> Shape:
+    return Shape(Model(name), engine, tokens)
 
 
 class Fit:

@@ -91,7 +91,7 @@ def _gain(step: Estimate) -> str:
         figure = f"a {'' if step.surely_loses else 'possible '}loss, {figure},"
     elif step.speedup < LITTLE:
         figure = f"little or nothing, {figure},"
-    return f"{figure} at batch {step.batch} ({'recorded' if step.measured else 'forecast'})"
+    return f"{figure} at batch {step.batch} ({step.basis if step.measured else 'forecast'})"
 
 
 def _losses(found: ModelFindings) -> str:
@@ -118,7 +118,10 @@ def _step_row(step: Estimate) -> list[str]:
 def _basis(records: Records) -> str:
     text = f"The floor is a step's bytes at {records.bandwidth / 1e6:.2f} TB/s, "
     if not records.samples:
-        return f"{text}the nominal peak. No run of {records.engine} is recorded on this GPU."
+        return (
+            f"{text}the nominal peak. No run inside {records.engine}'s process is recorded on this "
+            "GPU, and timings through HTTP servers are not used here."
+        )
     seeded = not all(sample.point.served.subject.pretrained for sample in records.samples)
     text += (
         f"the speed of a plain copy. The baseline is stock {records.engine} on "

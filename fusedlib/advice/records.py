@@ -13,6 +13,7 @@ from fusedlib.advice.forecast import (
     LeftOut,
     Sample,
     Shape,
+    current,
     leave_one_out,
     samples,
     work,
@@ -62,6 +63,7 @@ class Records:
         points = [point for point in newest(runs) if point.served.engine.split()[0] == engine]
         if here := [p for p in points if known_device(p.run.environment.device) == device]:
             self.engine = max(here, key=lambda p: p.run.environment.created).served.engine
+        self._here = [point for point in here if point.served.engine == self.engine]
         by_device: dict[Device | None, list[Sample]] = defaultdict(list)
         for sample in samples(point for point in points if point.served.engine == self.engine):
             by_device[known_device(sample.device)].append(sample)
@@ -109,18 +111,17 @@ class Records:
             return found._replace(basis=f"{why}the engine's own kernels run", speedup=1.0)
         if (error := self.worst_error) is None:
             few = f"fewer than {FEWEST_MODELS} models are" if self.samples else "no model is"
-            return found._replace(basis=f"no forecast: {few} recorded on this GPU")
+            return found._replace(basis=f"no forecast: {few} timed in process on this GPU")
         if missing := self.fit.lacks(shape):
-            return found._replace(basis=f"no forecast: its costs cover no {missing}")
+            return found._replace(basis=f"no forecast: it is fitted to runs with no {missing}")
         stock, ours = self.fit(step_work)
         # No run shows that the host can drive steps faster than the fastest one recorded.
         fastest = min(min(sample.stock, sample.ours) for sample in self.taught)
         low, basis = max(stock, fastest) / max(ours, fastest), "forecast"
         if self.borrowed:
             basis += f" with the costs of {self.taught[0].device}"
-        for kind in shape.kinds:
-            if len(names([sample for sample in self.taught if kind in sample.shape.kinds])) == 1:
-                basis += f" from a single {kind}, and so untested"
+        if untested := self._untested(shape):
+            basis += f", untested for: {', '.join(untested)}"
         if batch > max(sample.point.step.batch for sample in self.taught if sample.chained):
             basis += ", beyond the recorded batches"
         if shape.model.ranks > 1:
@@ -129,10 +130,19 @@ class Records:
         limits = min(low, stock / ours) / (1 + error), stock / ours / max(1 - error, 0.01)
         return Estimate(batch, context, step_work.floor, basis, stock, ours, stock / ours, limits)
 
+    def _untested(self, shape: Shape) -> list[str]:
+        """What the model has that fewer than two of those show whose kernels were fitted."""
+        fitted = current(self.taught)
+        return [
+            trait
+            for trait in shape.traits
+            if len(names([sample for sample in fitted if trait in sample.shape.traits])) < 2
+        ]
+
     def _recorded(self, shape: Shape, batch: int, context: int) -> Sample | None:
         found = (
             sample
-            for sample in self.samples
+            for sample in (samples(self._here, shape.tokens) if shape.tokens > 1 else self.samples)
             if sample.point.step.batch == batch
             and abs(sample.point.step.context - context) <= _SAME_CONTEXT * context
             and sample.chained == (batch * shape.tokens <= shape.limit)

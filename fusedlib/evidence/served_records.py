@@ -6,6 +6,11 @@ from fusedlib.evidence.kernel_records import check_samples
 from fusedlib.evidence.model_records import Divergence, Subject
 
 
+def verifying(tokens: int) -> str:
+    """What stands in brackets after a model's name if its steps verify drafts."""
+    return f"verifying {tokens} tokens"
+
+
 @dataclass(frozen=True)
 class ServedStep:
     """A running batch's decode steps. Arms "off", "off_again" and "on" have one sample a round."""

@@ -52,7 +52,8 @@ def test_a_model_that_was_never_run_is_forecast_inside_its_range(
         stock, ours = true_times(name, step.batch)
         assert (step.stock_us, step.fusedlib_us) == pytest.approx((stock, ours), rel=0.05)
         assert step.speedup_range[0] < stock / ours < step.speedup_range[1]
-        assert (step.basis, step.measured) == ("forecast", False)
+        untested = ", untested for: 16-bit experts" * (name == "Qwen3-235B")  # ALL has only one
+        assert (step.basis, step.measured) == (f"forecast{untested}", False)
 
 
 def test_a_model_that_is_left_out_has_no_part_in_its_own_forecast(served):
@@ -100,6 +101,7 @@ def test_a_stale_run_teaches_only_stocks_costs_and_says_that_it_is_stale(served)
     assert beside.stock != alone.stock
     advice = fl.advise("Llama-3-8B", runs=runs)
     assert advice.steps[0].basis == "recorded, stale"
+    assert "at batch 1 (recorded, stale)" in advice.text()
     assert "has changed: Llama-3-8B." in " ".join(advice.text().split())
     assert "Stale" not in fl.advise("Qwen3-32B", runs=runs[:1]).text()
 
@@ -184,8 +186,8 @@ def test_no_forecast_is_faster_than_a_host_that_was_seen_to_be_the_limit(served,
 @pytest.mark.parametrize(
     ("name", "recorded", "options", "cause"),
     [
-        ("Qwen3-8B", ALL, {"device": "NVIDIA A100-SXM4-40GB"}, "no model is recorded"),
-        ("Qwen3-8B", ALL, {"engine": "sglang"}, "no model is recorded"),
+        ("Qwen3-8B", ALL, {"device": "NVIDIA A100-SXM4-40GB"}, "no model is timed"),
+        ("Qwen3-8B", ALL, {"engine": "sglang"}, "no model is timed"),
         ("Qwen3-32B", DENSE[:2], {}, "fewer than 3"),
         ("Qwen3-235B", DENSE, {"batches": [1, 8]}, "no MoE"),
         ("Qwen3-8B", ALL, {"tokens": 4, "batches": [1, 8]}, "no verify step"),
@@ -198,6 +200,24 @@ def test_without_runs_to_go_by_there_is_a_floor_and_no_forecast(
         assert step.floor_us > 0
         assert (step.stock_us, step.fusedlib_us, step.speedup) == (None, None, None)
         assert cause in step.basis
+
+
+def test_a_verify_step_is_given_where_it_was_recorded():
+    first, second = fl.advise("Qwen3-30B-A3B-FP8", tokens=4, batches=[1, 2]).steps
+    assert (first.basis, round(first.speedup, 2), second.speedup) == ("recorded", 1.30, None)
+    assert not fl.advise("Qwen3-30B-A3B-FP8", tokens=3, batches=[1]).steps[0].measured
+
+
+@pytest.mark.parametrize(
+    ("name", "basis"),
+    [
+        ("Qwen3-30B-A3B", "forecast, untested for: 16-bit experts"),
+        ("Qwen3.5-35B-A3B-FP8", "forecast, untested for: Gated DeltaNet"),
+        ("Qwen3-30B-A3B-FP8", "forecast"),
+    ],
+)
+def test_a_forecast_names_what_too_few_fresh_runs_show(name, basis):
+    assert fl.advise(name, batches=[2]).steps[0].basis == basis
 
 
 def test_a_forecast_from_one_moe_says_that_it_is_untested(served):

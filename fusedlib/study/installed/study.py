@@ -18,7 +18,7 @@ from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.fingerprint import built_in_hashes, executed
 from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE, Logits, Scores, Subject
 from fusedlib.evidence.run import Run
-from fusedlib.evidence.served_records import Served
+from fusedlib.evidence.served_records import Served, verifying
 from fusedlib.models import Model
 from fusedlib.ops import calls
 from fusedlib.paths import DATA
@@ -88,7 +88,7 @@ class VllmStudy:
         options = self.options
         changes = [f"{options.layers} layers"] * bool(options.layers)
         changes += [f"one rank of {options.tensor_parallel}"] * (options.tensor_parallel > 1)
-        changes += [f"verifying {options.drafts + 1} tokens"] * bool(options.drafts)
+        changes += [verifying(options.drafts + 1)] * bool(options.drafts)
         changes += [f"{name}={value}" for name, value in options.engine_args.items()]
         return f" ({', '.join(changes)})" * bool(changes)
 
