@@ -2,6 +2,8 @@
 
 import re
 
+KEY_NAMES = "key|keys|token|secret|password|credentials"
+"""A pattern for the last word of a setting whose value is a secret."""
 _PATH = re.compile(
     r"""(?:(?<![\w.~/<)\]}*\\-])/(?!v1/)|file:///|(?<!\w)[A-Za-z]:[\\/]+)"""
     r"""((?:[^\W\d][\w.@+~-]*|\.\w[\w.-]*)[\\/]+[\w.@+~-][\w.@+~\\/-]*)"""

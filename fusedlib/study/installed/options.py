@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fusedlib.arguments import count
 from fusedlib.errors import InputError
+from fusedlib.evidence.privacy import KEY_NAMES
 
 PARTS = ("step", "logits", "gsm8k")
 ARMS = ("off", "on", "off_again")
@@ -17,7 +18,7 @@ SETTLING_STEPS, TIMED_STEPS = 2, 12
 """Decode steps in one arm's turn. vLLM schedules a step ahead, so a swap takes two to show."""
 
 _SECRET = re.compile(
-    r'"[^"]*(?:(?:key|keys|token|secret|password|credentials)":\s*["[{]|://[^"/]*@|://[^"]*\?)',
+    rf'"[^"]*(?:(?:{KEY_NAMES})":\s*["[{{]|://[^"/]*@|://[^"]*\?)',
     re.IGNORECASE,
 )
 """In JSON: a text under a name such as hf_token, or a URL with a login or a query."""

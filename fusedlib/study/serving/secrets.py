@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 from urllib.parse import quote, unquote
 
-from fusedlib.evidence.privacy import without_paths
+from fusedlib.evidence.privacy import KEY_NAMES, without_paths
 
 HIDDEN = "***"
 
@@ -23,7 +23,7 @@ _NAMES_A_NUMBER = re.compile(
     r"port|seed|[tpde]p|(max|num)-.*|.*-(size|len|length|bytes|utilization|fraction(-static)?)"
     r"|.*-visible-devices|.*-num-threads"
 )
-_NAMES_A_KEY = re.compile(r"(.*-)?(key|keys|token|secret|password)")
+_NAMES_A_KEY = re.compile(rf"(.*-)?({KEY_NAMES})")
 _PLAIN = re.compile(r"(?!.*://)[\w.,/+~-]+")
 _URL = re.compile(r"(https?)://(?:.*@)?([^:/?#]*)(:\d+(?=[/?#]|$))?.*", re.IGNORECASE | re.DOTALL)
 _JSON_VALUE = re.compile(r""""(?:[^"\\]|\\.)*"(\s*:)?""")
