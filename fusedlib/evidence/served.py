@@ -38,6 +38,8 @@ class ServedPoint(NamedTuple):
     def label(self) -> str:
         """Enough to find this point in a table, with its speed-up."""
         figure = f"{self.speedup.value:.2f}x" + ", stale" * self.run.stale
+        if self.run.fusion == DECODE_LAYER and not self.step.launches:
+            figure += ", above the batch limit"
         return f"{self.served.subject.model} at batch {self.step.batch} ({figure})"
 
     def verdict(self, looks: int = 1) -> Verdict:

@@ -254,8 +254,9 @@ class Summary:
         """The places with a large harm that is not proven, if some other place gains."""
         installed = self._installed(fusion)
         proven = {place for place, own in installed if own.verdict in _HARMS}
-        suspects = ((place, own) for place, own in installed if own.suspect and place not in proven)
-        harms = {place: str(own.alarm) for place, own in reversed(list(suspects))}
+        suspects = [(place, own) for place, own in installed if own.suspect and place not in proven]
+        suspects.sort(key=lambda pair: _largest_harm(pair[1]))  # a place keeps its last
+        harms = {place: str(own.alarm) for place, own in suspects}
         gains = any(own.verdict == "gain" for place, own in installed if place not in harms)
         return dict(sorted(harms.items())) if gains else {}
 
@@ -404,6 +405,15 @@ def _weightiest(
 ) -> Verdict | None:
     found = list(filter(None, verdicts))
     return gravest(found, order) if found else None
+
+
+def _largest_harm(verdict: Verdict) -> float:
+    """Of the primary metric and the means, as a share of the off arm's figure."""
+    return max(
+        abs((metric.ratio or 1) - 1) * (metric.finding == "possible regression")
+        for key, metric in verdict.metrics.items()
+        if key == verdict.primary or key.startswith("mean_")
+    )
 
 
 def _servers(run: Run) -> list[Any]:

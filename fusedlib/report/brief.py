@@ -5,7 +5,7 @@ from fusedlib.evidence.model_records import DECODE_LAYER
 from fusedlib.evidence.summary import Summary
 from fusedlib.report import checks, speed
 from fusedlib.report.document import Block, Caption, Line, Mark, Paragraph, Table
-from fusedlib.report.headline import served_headline
+from fusedlib.report.headline import http_sentence, served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.summary import kernel_answer, ordered
 from fusedlib.report.wording import factor
@@ -18,7 +18,8 @@ def brief_document(summary: Summary) -> Document:
     blocks = served_headline(summary.served_of())
     timed = next((device for device in summary.by_device if device.kernels), None)
     if summary.served_of():
-        blocks.append(Paragraph(Mark(summary.advice(DECODE_LAYER))))
+        over_http = http_sentence(summary.http_points())
+        blocks.append(Paragraph((over_http, Mark(summary.advice(DECODE_LAYER)))))
     if timed:
         blocks.append(Paragraph(kernel_answer(timed)) if summary.served_of() else _kernels(timed))
     if failed := checks.failures(summary.checks):

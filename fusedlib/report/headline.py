@@ -1,6 +1,6 @@
 """What a user gets: time per output token in a real engine, stock and with fusedlib."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
@@ -13,7 +13,7 @@ NONE_SERVED = (
     "These runs hold no timing inside vLLM or SGLang. With a GPU and vLLM, "
     f"fusedlib measure {DECODE_LAYER} --engine vllm records one."
 )
-_OMITTED = " Stale runs, and models that were timed only above the batch limit, are not shown here."
+_OMITTED = " The table omits stale runs, and models that were timed only above the batch limit."
 _TIMES = ("stock TPOT, ms", "with fusedlib", "speed-up (95% interval)")
 _LAUNCH = {
     "vllm": "vllm serve MODEL",
@@ -100,6 +100,19 @@ def http_headline(points: Sequence[HttpPoint]) -> list[Block]:
     caption = f"Recorded with {', '.join([kinds, *shared])}. An interval allows for the luck of a "
     caption += f"server's launch. {staleness(point.run for point in points)}"
     return [Table(columns, rows, stacked=True), Caption(caption.strip())]
+
+
+def http_sentence(points: Sequence[HttpPoint]) -> str:
+    """For each engine with fresh comparisons of two servers, the range of their speed-ups."""
+    found: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for point in points:
+        if point.speedup and not point.run.stale:
+            found[point.engine].append((point.speedup.value, point.workload[0]))
+    return "".join(
+        f"Over HTTP, {engine} gains {extent((gain for gain, _ in pairs), '{:.2f}x')} in TPOT "
+        f"at concurrency {extent((size for _, size in pairs), '{}')}. "
+        for engine, pairs in found.items()
+    )
 
 
 def workload(point: ServedPoint) -> list[str]:

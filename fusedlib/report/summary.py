@@ -6,7 +6,7 @@ from typing import TypeVar
 from fusedlib.evidence import timings
 from fusedlib.evidence.compare import Comparison
 from fusedlib.evidence.kernel_records import LAYOUTS, YOURS
-from fusedlib.evidence.model_records import STANDALONE
+from fusedlib.evidence.model_records import DECODE_LAYER, STANDALONE
 from fusedlib.evidence.run import Run
 from fusedlib.evidence.statistics import Estimate
 from fusedlib.evidence.summary import Kernels, ModelStudy, Summary
@@ -28,6 +28,7 @@ from fusedlib.report.document import (
     Tone,
     spans,
 )
+from fusedlib.report.headline import http_headline
 from fusedlib.report.layouts import layout_table
 from fusedlib.report.render import Document
 from fusedlib.report.served import by_fusion
@@ -53,6 +54,7 @@ def summary_document(summary: Summary, every_point: bool = False) -> Document:
     lead, *others = summary.by_device
     sections = {
         "Inside installed engines": by_fusion(summary.served),
+        f"{DECODE_LAYER} through HTTP servers": http_headline(summary.http_points()),
         "Verdict": verdict_table(lead),
         "Correctness": correctness(lead),
         f"Kernels on {lead.device}": _kernels(lead, every_point),
@@ -159,7 +161,8 @@ def verdict_table(summary: Summary, studies: Sequence[ModelStudy] | None = None)
         found = summary.verdicts(fusion)
         runs = [run for s in summary.models if s.fusion == fusion for run in s.runs.values()]
         runs = [point.run for point in summary.served_of(fusion)] or runs
-        stale = (" ", Mark("stale", "bad")) if any(run.stale for run in runs) else ()
+        word = "stale" if all(run.stale for run in runs) else "partly stale"
+        stale = (" ", Mark(word, "bad")) if any(run.stale for run in runs) else ()
         advice = summary.advice(fusion)
         rows.append([(page_link(fusion), *stale), *map(verdict_mark, found), advice])
     table = Table(["fusion", "model speed", "accuracy", "switch it on?"], rows, stacked=True)

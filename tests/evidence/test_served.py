@@ -11,7 +11,8 @@ from fusedlib.evidence.summary import Summary
 from fusedlib.ops.decode_attention.cached import cached_kernel
 from fusedlib.ops.gated_delta.prepare import delta_prepare_kernel
 from fusedlib.paths import RECORDED_RUNS
-from fusedlib.report.headline import http_headline, served_headline
+from fusedlib.report.brief import brief_document
+from fusedlib.report.headline import served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.summary import summary_document
 from fusedlib.study.installed.options import EngineOptions
@@ -84,6 +85,23 @@ def test_an_unproven_harm_is_named_with_its_server_and_does_not_hide_a_gain_else
     assert "Elsewhere" not in Summary([served_run(on_us=4000), http]).advice("decode_layer")
 
 
+def test_of_a_servers_unproven_harms_the_largest_is_named():
+    runs = [load_run(path) for path in (RECORDED_RUNS / "h200").glob("servers.sglang.*.json")]
+    assert "TTFT rose by 36%" in Summary([served_run(), *runs]).advice("decode_layer")
+
+
+def test_a_step_that_stayed_the_engines_says_so_in_its_label():
+    cut = load_run(RECORDED_RUNS / "h200" / "served.Qwen3-30B-A3B-FP8.4-layers.json")
+    assert "(0.89x, above the batch limit)" in Summary([served_run(), cut]).advice("decode_layer")
+    assert "above" not in Summary([served_run()]).served[0].label
+
+
+def test_a_verdict_on_fresh_and_stale_runs_is_partly_stale():
+    stale = served_run(model="Old", kernel_hashes={"linear": "0" * 16})
+    assert "partly stale" in summary_document(Summary([served_run(), stale])).markdown()
+    assert "partly" not in summary_document(Summary([stale])).markdown()
+
+
 def test_two_servers_give_a_time_per_token_for_each_engine_and_workload():
     runs = [load_run(path) for path in (RECORDED_RUNS / "h200").glob("servers.*.json")]
     summary = Summary([served_run(), *runs])
@@ -91,7 +109,8 @@ def test_two_servers_give_a_time_per_token_for_each_engine_and_workload():
     assert {row["engine"] for row in rows} == {"sglang 0.5.23"}  # vLLM's are timed in process
     assert [(row["batch"], row["context"]) for row in rows[2:]] == [(1, 1025), (8, 1025), (256, 56)]
     assert rows[0]["us"] == pytest.approx({"stock": 5730, "fusedlib": 4280}, rel=0.002)
-    table = Document(http_headline(summary.http_points())).markdown()
+    assert "sglang 0.5.23 gains 1.06x to 1.48x in TPOT" in brief_document(summary).markdown()
+    table = summary_document(summary).markdown()
     assert "| 1 | 900 / 250 | 5.73 | 4.28 | 1.34x (1.17 to 1.54) |" in table
 
 
@@ -106,8 +125,8 @@ def test_the_headline_has_a_stale_or_unfused_model_only_if_it_has_no_other():
 
     text = headline(served_run(), stale, unfused)
     assert ("| Model " in text, "Old" in text, "Large" in text) == (True, False, False)
-    assert "are not shown here" in text
-    assert "are not shown here" not in headline(served_run())
+    assert "table omits" in text
+    assert "table omits" not in headline(served_run())
     assert "stale" in headline(stale)
     assert "Large" in headline(unfused)
 
