@@ -19,7 +19,7 @@ from fusedlib.models import read_config
 from fusedlib.plugins import random_weights
 from fusedlib.study.models.logits import divergence
 
-_NARROW: dict[str, Any] = {
+_NARROW = {
     "hidden_size": 256, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
     "num_attention_heads": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "vocab_size": 32768, "dtype": "float32",
@@ -29,7 +29,8 @@ _PROMPT = _COMPARED = 128
 
 
 def narrow_model(layers: int) -> Any:
-    config = read_config("Qwen3.5-35B-A3B-FP8") | _NARROW | {"num_hidden_layers": layers}
+    config: dict[str, Any] = read_config("Qwen3.5-35B-A3B-FP8") | _NARROW
+    config["num_hidden_layers"] = layers
     config["layer_types"] = config["layer_types"][:layers]
     del config["quantization_config"]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
