@@ -79,13 +79,13 @@ class ServedView:
     @property
     def _source(self) -> str:
         weights = {"pretrained" if p.served.subject.pretrained else "random" for p in self._points}
-        stale = any(point.run.stale for point in self._points)
-        return f"recorded on a GPU, with {' or '.join(sorted(weights))} weights" + ", stale" * stale
+        return f"recorded on a GPU, with {' or '.join(sorted(weights))} weights"
 
 
 def _name(point: ServedPoint) -> str:
     device = point.run.environment.device.removeprefix("NVIDIA ")
-    return f"{point.served.subject.model}, {point.served.engine}, {device}"
+    stale = ", stale" * point.run.stale
+    return f"{point.served.subject.model}, {point.served.engine}, {device}{stale}"
 
 
 def _library(point: ServedPoint, arm: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.run import load_run
+from fusedlib.evidence.run import load_run, load_runs
 from fusedlib.evidence.served import one_layer
 from fusedlib.evidence.summary import Summary
 from fusedlib.ops.decode_attention.cached import cached_kernel
@@ -14,6 +14,7 @@ from fusedlib.paths import RECORDED_RUNS
 from fusedlib.report.brief import brief_document
 from fusedlib.report.headline import served_headline
 from fusedlib.report.render import Document
+from fusedlib.report.served_view import ServedView
 from fusedlib.report.summary import summary_document
 from fusedlib.study.installed.options import EngineOptions
 from tests.synthetic_runs import served_run
@@ -100,6 +101,15 @@ def test_a_verdict_on_fresh_and_stale_runs_is_partly_stale():
     stale = served_run(model="Old", kernel_hashes={"linear": "0" * 16})
     assert "partly stale" in summary_document(Summary([served_run(), stale])).markdown()
     assert "partly" not in summary_document(Summary([stale])).markdown()
+
+
+def test_a_figure_marks_only_its_stale_models():
+    figure = ServedView(Summary(load_runs())).by_batch()
+    labels = [button.label for button in figure.layout.updatemenus[0].buttons]
+    marked = {label.split(",")[0] for label in labels if "H200, stale" in label}
+    assert "Qwen3-8B" not in marked
+    assert "DeepSeek-V2-Lite" in marked
+    assert "stale" not in figure.layout.xaxis.title.text
 
 
 def test_two_servers_give_a_time_per_token_for_each_engine_and_workload():
