@@ -1,5 +1,6 @@
 """lm_eval's own GSM8K task on the data in data/gsm8k, with every reply kept."""
 
+import gzip
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -29,8 +30,8 @@ and calls done(index, text) as each reply ends, in any order."""
 
 def read_problems(split: str) -> list[dict[str, str]]:
     """The "question" and "answer" of each problem in the "test" or "train" split."""
-    text = read_text(DATA / "gsm8k" / f"{split}.jsonl")
-    return [json.loads(line) for line in text.split("\n") if line]
+    with gzip.open(DATA / "gsm8k" / f"{split}.jsonl.gz") as lines:
+        return [json.loads(line) for line in lines]
 
 
 def check_problems(problems: int) -> None:
