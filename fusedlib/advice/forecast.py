@@ -140,9 +140,6 @@ class Sample(NamedTuple):
     def chained(self) -> bool:
         return self.point.step.launches is not None
 
-    def waits(self, arm: str) -> bool:
-        return self.busy(arm) < (self.stock if arm == "off" else self.ours)
-
     def busy(self, arm: str) -> float:
         """The step's time; or if it waits for the host, that of its graph and its output head."""
         step = self.point.step
@@ -191,7 +188,7 @@ class Fit:
                 for s in fitted
             ]
         )
-        self.host = min((s.ours for s in recorded if s.waits("on")), default=0.0)
+        self.host = min((s.ours for s in recorded if s.busy("on") < s.ours), default=0.0)
         self.kinds = {kind for sample in fitted for kind in sample.shape.kinds}
 
     def lacks(self, shape: Shape) -> str | None:
