@@ -15,6 +15,7 @@ import typer
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fusedlib import quantize
 from fusedlib.models import read_config
 from fusedlib.plugins import random_weights
 from fusedlib.study.models.logits import divergence
@@ -40,9 +41,8 @@ def narrow_model(layers: int) -> Any:
 
 
 def round_input(_: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    groups = given[0].unflatten(-1, (-1, 128))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
-    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2), *given[1:]
+    groups = quantize(given[0].reshape(-1, 128), quant="fp8_per_token")
+    return groups.dequantize().view_as(given[0]), *given[1:]
 
 
 @torch.no_grad()
