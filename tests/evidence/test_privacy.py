@@ -10,7 +10,7 @@ from tests.synthetic_runs import run
 @pytest.mark.parametrize(
     ("text", "shared"),
     [
-        ("--kernel /home/al/work/k.py:rope --out=/tmp/al/", "--kernel .../k.py:rope --out=.../al"),
+        ("--kernel /home/al/src/k.py:rope --out=/tmp/al/", "--kernel .../k.py:rope --out=.../al"),
         ("run=['/Users/al', PosixPath('/srv/x/r.json')]", "run=['~', PosixPath('.../r.json')]"),
         (r'File "C:\Users\al\k.py", file:///home/al/m', 'File ".../k.py", .../m'),
         ("al@gpu-07:~/vllm$ vllm bench", "... vllm bench"),
