@@ -21,6 +21,7 @@ BILLIONS = {
     "Mixtral-8x7B-FP8": 46.7,
     "Qwen2.5-7B": 7.62,
     "Qwen3-8B": 8.19,
+    "Qwen3-8B-FP8-dynamic": 8.19,
     "Qwen3-14B": 14.8,
     "Qwen3-14B-FP8": 14.8,
     "Qwen3-14B-FP8-dynamic": 14.8,

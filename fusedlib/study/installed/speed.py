@@ -29,6 +29,9 @@ from fusedlib.study.installed.options import ARMS, SETTLING_STEPS, TIMED_STEPS, 
 SPARE_STEPS = 64
 """Tokens that a sequence may gain before its batch is timed, while the others prefill."""
 
+_PROMPTS = 4
+"""For TTFT, in each round and arm. A prefill mostly waits for the host, whose speed varies."""
+
 _SKEW = 0.5
 """The log-normal spread of the factors on a router's rows. A longer row wins more often."""
 
@@ -88,7 +91,7 @@ def time_first_token(arms: Arms, options: EngineOptions) -> dict[str, list[float
         once()  # compiles for this length
     with gpu_turn(timed=True):
         once()
-        for arm in in_turn(list(ARMS), options.rounds):
+        for arm in in_turn(list(ARMS), _PROMPTS * options.rounds):
             arms.use(arm)
             ms[arm].append(once())
     return ms
