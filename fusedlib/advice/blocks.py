@@ -1,7 +1,7 @@
 """Which of a model's blocks the plugins take, as far as its config can tell."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -73,6 +73,13 @@ def blocks(model: Model, engine: str) -> list[Blocks]:
                 left = left if readable else _UNREADABLE.format(stored.format, stored.method)
             counts[kind, left] += 1
     return [Blocks(kind, layers, left) for (kind, left), layers in counts.items()]
+
+
+def limit(model: Model, found: Sequence[Blocks]) -> int:
+    """The most tokens in a step that the plugin would take, given what `blocks` found."""
+    if any(group.kind == MOE and not group.left for group in found):
+        return rules.batch_limit(model.experts, model.top_k)
+    return rules.batch_limit() if found else 0
 
 
 def _first(reasons: Mapping[str, object]) -> str | None:

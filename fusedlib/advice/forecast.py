@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusedlib.advice.blocks import ATTENTION, DELTA, MLP, MOE, blocks, refusal
+from fusedlib.advice.blocks import ATTENTION, DELTA, MLP, MOE, blocks, limit, refusal
 from fusedlib.evidence.served import ServedPoint
 from fusedlib.evidence.served_records import verifying
 from fusedlib.limits import GEMV_TOKENS
 from fusedlib.models import Model, model_names, step_bytes
 from fusedlib.models.quantization import quantization
-from fusedlib.plugins.rules import batch_limit
 
 FEWEST_MODELS = 3
 _HOST_BOUND = 1.1
@@ -35,7 +34,7 @@ class Shape:
         self.scaling = stored and stored.scaling
         self.blocks = [] if refusal(model, engine, tokens) else blocks(model, engine)
         self.stored = stored and stored.format
-        self.limit = batch_limit() if self.blocks else 0
+        self.limit = limit(model, self.blocks)
 
     @cached_property
     def kinds(self) -> list[str]:
@@ -97,6 +96,7 @@ def work(
             "FP8 block with channel or block scales": dynamic,
             "FP8 MLP with those scales, for each token": dynamic * tokens * (kind == MLP),
             "MoE block": layers * (kind == MOE),
+            "expert bytes": chosen,
             "MLA block": layers * (kind == ATTENTION and bool(shape.model.latents)),
             "MXFP4 block": layers * (mxfp4 and kind == MOE),
             "MXFP4 expert bytes": chosen * mxfp4,
@@ -163,10 +163,14 @@ def samples(points: Iterable[ServedPoint], tokens: int = 1) -> list[Sample]:
     return found
 
 
-def current(recorded: Sequence[Sample]) -> Sequence[Sample]:
+def names(recorded: Iterable[Sample]) -> list[str]:
+    return sorted({sample.name for sample in recorded})
+
+
+def _current(recorded: Sequence[Sample]) -> Sequence[Sample]:
     """Those that timed today's kernels, or all if too few models did."""
     fresh = [sample for sample in recorded if not sample.point.run.stale]
-    return fresh if len({sample.name for sample in fresh}) >= FEWEST_MODELS else recorded
+    return fresh if len(names(fresh)) >= FEWEST_MODELS else recorded
 
 
 @cache
@@ -178,23 +182,29 @@ class Fit:
     """The costs of both arms, from one engine on one GPU. A stale run still shows stock's."""
 
     def __init__(self, recorded: Sequence[Sample]) -> None:
-        fitted = [sample for sample in current(recorded) if sample.chained]
+        self.fitted = [sample for sample in _current(recorded) if sample.chained]
         self.stock = _costs(
             [(s.work.stock, s.work.floor, s.busy("off")) for s in recorded if s.chained]
         )
         self.ours = _costs(
             [
                 (s.work.ours, s.work.floor + _price(self.stock, s.work.left), s.busy("on"))
-                for s in fitted
+                for s in self.fitted
             ]
         )
         self.host = min((s.ours for s in recorded if s.busy("on") < s.ours), default=0.0)
-        self.kinds = {kind for sample in fitted for kind in sample.shape.kinds}
 
     def lacks(self, shape: Shape) -> str | None:
         """A part of this model that no recorded model has, and that rules a forecast out."""
-        missing = (kind for kind in shape.kinds if kind not in self.kinds)
+        missing = (kind for kind in shape.kinds if not self._models_with(kind))
         return next(missing, None) if self.ours else "step on our kernels"
+
+    def untested(self, shape: Shape) -> list[str]:
+        """What this model has that at most one recorded model has, so that no other tested it."""
+        return [trait for trait in shape.traits if self._models_with(trait) < 2]
+
+    def _models_with(self, trait: str) -> int:
+        return len(names(sample for sample in self.fitted if trait in sample.shape.traits))
 
     def __call__(self, step: Work) -> tuple[float, float]:
         """Stock and with fusedlib."""

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from fusedlib.advice.blocks import NAMES
 from fusedlib.advice.findings import ENGINES, ModelFindings, TraceFindings
-from fusedlib.advice.forecast import LeftOut
-from fusedlib.advice.records import LITTLE, Estimate, Records, names
+from fusedlib.advice.forecast import LeftOut, names
+from fusedlib.advice.records import LITTLE, Estimate, Records
 from fusedlib.advice.step import TracedStep
 from fusedlib.models.quantization import quantization
 from fusedlib.report.document import Block, Caption, Code, Heading, Mark, Paragraph, Table, words
-from fusedlib.report.wording import NONE
+from fusedlib.report.wording import NONE, staleness
 
 _BAR = 44
 _NAME = 40
@@ -138,8 +138,11 @@ def _basis(records: Records) -> str:
             f" A forecast's range covers the largest error, {error:.0%}, "
             "with each recorded model left out in turn."
         )
-    stale = names([s for s in records.samples + records.taught if s.point.run.stale])
-    return text + f" Stale, since code that ran has changed: {', '.join(stale)}." * bool(stale)
+    used = records.samples + records.taught
+    if stale := names(sample for sample in used if sample.point.run.stale):
+        which = "every model" if stale == names(used) else ", ".join(stale)
+        text += f" {staleness(records.runs)} That holds for {which}."
+    return text
 
 
 def left_out_blocks(records: Records) -> list[Block]:

@@ -13,8 +13,8 @@ from fusedlib.advice.forecast import (
     LeftOut,
     Sample,
     Shape,
-    current,
     leave_one_out,
+    names,
     samples,
     work,
 )
@@ -120,24 +120,15 @@ class Records:
         low, basis = max(stock, fastest) / max(ours, fastest), "forecast"
         if self.borrowed:
             basis += f" with the costs of {self.taught[0].device}"
-        if untested := self._untested(shape):
+        if untested := self.fit.untested(shape):
             basis += f", untested for: {', '.join(untested)}"
-        if batch > max(sample.point.step.batch for sample in self.taught if sample.chained):
+        if batch > max(sample.point.step.batch for sample in self.fit.fitted):
             basis += ", beyond the recorded batches"
         if shape.model.ranks > 1:
             low, basis = 1, f"{basis}, without the all-reduces"
         # An error is a share of the true speed-up, so the range divides by it.
         limits = min(low, stock / ours) / (1 + error), stock / ours / max(1 - error, 0.01)
         return Estimate(batch, context, step_work.floor, basis, stock, ours, stock / ours, limits)
-
-    def _untested(self, shape: Shape) -> list[str]:
-        """What the model has that fewer than two of those show whose kernels were fitted."""
-        fitted = current(self.taught)
-        return [
-            trait
-            for trait in shape.traits
-            if len(names([sample for sample in fitted if trait in sample.shape.traits])) < 2
-        ]
 
     def _recorded(self, shape: Shape, batch: int, context: int) -> Sample | None:
         found = (
@@ -149,7 +140,3 @@ class Records:
             and sample.shape.identity == shape.identity
         )
         return next(found, None)
-
-
-def names(recorded: Sequence[Sample]) -> list[str]:
-    return sorted({sample.name for sample in recorded})

@@ -188,6 +188,11 @@ class Model(Fields):
         return self.size(*EXPERTS) if mixture else self.count(*EXPERTS)
 
     @property
+    def top_k(self) -> int:
+        """The routed experts that each token takes; 0 for a dense model."""
+        return self.size(*TOP_K) if self.experts else 0
+
+    @property
     def routing(self) -> dict[str, Any]:
         """`experts`, `biased`, and the keywords of grouped_topk."""
         found = dict(self.trait("routing"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import prod
 
-from fusedlib.models.model import SHARED, TOP_K, Layer, Model
+from fusedlib.models.model import SHARED, Layer, Model
 from fusedlib.models.quantization import quantization
 
 ITEMSIZE = 2
@@ -46,7 +46,7 @@ def distinct_experts(model: Model, tokens: int) -> float:
     """The expected number in a layer, if each token picks its experts at random."""
     if not model.experts:
         return 0
-    return model.experts * (1 - max(1 - model.size(*TOP_K) / model.experts, 0) ** tokens)
+    return model.experts * (1 - max(1 - model.top_k / model.experts, 0) ** tokens)
 
 
 def weights(model: Model, layer: Layer) -> Iterator[tuple[str, int]]:

@@ -44,7 +44,9 @@ class Chain:
             raise refusal(str(reason)) from None
         if not self.report.fused:
             raise refusal(f"it can take no block of this model\n{self.report}")
-        self.limit = batch_limit()
+        routed = (block.ours for block in self.blocks if isinstance(block.ours, layers.Moe))
+        limits = (batch_limit(len(moe.down.values), moe.routing["top_k"]) for moe in routed)
+        self.limit = min(limits, default=batch_limit())
         self.launches: dict[int, tuple[int, int]] = {}
         """For each token count in a CUDA graph: our launches that use PDL, and all of ours."""
 

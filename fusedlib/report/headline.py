@@ -1,7 +1,7 @@
 """What a user gets: time per output token in a real engine, stock and with fusedlib."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 
 from fusedlib.evidence.model_records import DECODE_LAYER
@@ -13,12 +13,19 @@ NONE_SERVED = (
     "These runs hold no timing inside vLLM or SGLang. With a GPU and vLLM, "
     f"fusedlib measure {DECODE_LAYER} --engine vllm records one."
 )
-_OMITTED = " The table omits stale runs, and models that were timed only above the batch limit."
 _TIMES = ("stock TPOT, ms", "with fusedlib", "speed-up (95% interval)")
 _LAUNCH = {
     "vllm": "vllm serve MODEL",
     "sglang": "python -m sglang.launch_server --model-path MODEL",
 }
+_WANTED: dict[str, Callable[[list[ServedPoint]], list[ServedPoint]]] = {
+    "cut models": lambda group: [point for point in group if not point.served.subject.cuts],
+    "models that were timed only above the batch limit": lambda group: (
+        group if any(point.step.launches for point in group) else []
+    ),
+    "stale runs": lambda group: [point for point in group if not point.run.stale],
+}
+"""What the headline omits, each with what is then left of one model's points."""
 
 
 def model_key(point: ServedPoint) -> tuple[str, str, str]:
@@ -40,16 +47,22 @@ def by_model(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
 
 
 def leading(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
-    """Of `by_model`, those that ran today's kernels; or all, if none did."""
-    groups = by_model(points)
-    chained = [group for group in groups if any(p.step.launches for p in group)] or groups
-    current = ([point for point in group if not point.run.stale] for group in chained)
-    return list(filter(None, current)) or chained
+    """Of `by_model`, the whole models that ran today's code, as far as there are any."""
+    return _sifted(points)[0]
+
+
+def _sifted(points: Sequence[ServedPoint]) -> tuple[list[list[ServedPoint]], list[str]]:
+    """The leading groups, and what was left out of them."""
+    groups, omitted = by_model(points), []
+    for what, kept in _WANTED.items():
+        if (fewer := list(filter(None, map(kept, groups)))) and fewer != groups:
+            groups, omitted = fewer, [*omitted, what]
+    return groups, omitted
 
 
 def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     """One row for each model and engine, where it was measured, and the launch line."""
-    groups = leading(points)
+    groups, omitted = _sifted(points)
     if not groups:
         return [Paragraph(NONE_SERVED, "warning")]
     firsts = [group[0] for group in groups]
@@ -71,8 +84,8 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     lines = [
         f"FUSEDLIB_FUSIONS={DECODE_LAYER} {_LAUNCH[name]}" for name in engines if name in _LAUNCH
     ]
-    omitted = _OMITTED * (len(groups) < len(by_model(points)))
-    caption = Caption(_caption(groups, shared) + omitted)
+    omits = f" The table omits {' and '.join(omitted)}." * bool(omitted)
+    caption = Caption(_caption(groups, shared) + omits)
     return [table.without_empty_columns(NONE), caption, Code("\n".join(lines), "shell")]
 
 
@@ -103,14 +116,15 @@ def http_headline(points: Sequence[HttpPoint]) -> list[Block]:
 
 
 def http_sentence(points: Sequence[HttpPoint]) -> str:
-    """For each engine with fresh comparisons of two servers, the range of their speed-ups."""
+    """For each engine, the range of speed-ups in the fresh comparisons, or in all if none is."""
+    fresh = [point for point in points if not point.run.stale]
     found: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for point in points:
-        if point.speedup and not point.run.stale:
+    for point in fresh or points:
+        if point.speedup:
             found[point.engine].append((point.speedup.value, point.workload[0]))
     return "".join(
         f"Over HTTP, {engine} gains {extent((gain for gain, _ in pairs), '{:.2f}x')} in TPOT "
-        f"at concurrency {extent((size for _, size in pairs), '{}')}. "
+        f"at concurrency {extent((size for _, size in pairs), '{}')}{' (stale)' * (not fresh)}. "
         for engine, pairs in found.items()
     )
 

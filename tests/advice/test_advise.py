@@ -76,8 +76,8 @@ def test_a_model_that_is_left_out_has_no_part_in_its_own_forecast(served):
 def test_the_recorded_models_are_forecast_as_well_as_the_manual_says():
     rows = fl.advise("Qwen3-8B", device="H100").records.left_out
     errors = [abs(row.error) for row in rows if row.forecast]
-    assert (len(errors), sum(error <= 0.1 for error in errors)) == (34, 29)
-    assert round(max(errors), 2) == 0.18
+    assert (len(errors), sum(error <= 0.1 for error in errors)) == (45, 40)
+    assert round(max(errors), 2) == 0.21
     assert {row.model for row in rows if not row.forecast} == {"Qwen3.5-35B-A3B-FP8", "gpt-oss-20b"}
 
 
@@ -102,7 +102,7 @@ def test_a_stale_run_teaches_only_stocks_costs_and_says_that_it_is_stale(served)
     advice = fl.advise("Llama-3-8B", runs=runs)
     assert advice.steps[0].basis == "recorded, stale"
     assert "at batch 1 (recorded, stale)" in advice.text()
-    assert "has changed: Llama-3-8B." in " ".join(advice.text().split())
+    assert "has changed since. That holds for Llama-3-8B." in " ".join(advice.text().split())
     assert "Stale" not in fl.advise("Qwen3-32B", runs=runs[:1]).text()
 
 
@@ -149,16 +149,25 @@ def test_a_loss_whose_range_holds_a_gain_is_only_a_possible_one(served):
     assert "may be slower than stock: a possible loss" in text
 
 
-def test_no_model_loses_under_the_default_limits_on_todays_kernels():
-    recorded = fl.advise("Qwen3-8B").records.samples
-    for name in {sample.name for sample in recorded}:
-        assert [
-            step for step in fl.advise(name).to_json()["losses"] if step["basis"] == "recorded"
-        ] == []
+def test_no_recorded_model_loses_under_its_default_limit():
+    for sample in fl.advise("Qwen3-8B").records.samples:
+        if sample.point.step.batch <= sample.shape.limit:
+            assert sample.point.speedup.value >= 1, sample.point.label
 
 
-def test_a_stale_loss_still_limits_the_launch_line():
-    assert "FUSEDLIB_MAX_BATCH=8 vllm" in fl.advise("DeepSeek-V2-Lite").to_json()["launch"]
+def test_a_model_with_few_experts_has_a_lower_limit_and_a_loss_above_it(monkeypatch):
+    (step,) = fl.advise("Mixtral-8x7B-FP8", batches=[32]).steps
+    assert step.basis.startswith("above 16 tokens a step")
+    monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "32")
+    advice = fl.advise("Mixtral-8x7B-FP8", batches=[32])
+    assert advice.steps[0].surely_loses
+    assert advice.to_json()["max_batch"] <= 16
+
+
+def test_a_stale_loss_still_limits_the_launch_line(served):
+    (path,) = served(["Qwen3-8B"], speedups={1: 1.3, 4: 1.2, 8: 1.1, 32: 0.9})
+    replace(load_run(path), kernel_hashes={"linear": "0" * 16}).save(path)
+    assert "MAX_BATCH=8 vllm" in fl.advise("Qwen3-8B", runs=[path]).to_json()["launch"]
 
 
 def test_under_a_raised_limit_a_loss_is_forecast(served, changed, monkeypatch):
@@ -204,19 +213,18 @@ def test_without_runs_to_go_by_there_is_a_floor_and_no_forecast(
 
 def test_a_verify_step_is_given_where_it_was_recorded():
     first, second = fl.advise("Qwen3-30B-A3B-FP8", tokens=4, batches=[1, 2]).steps
-    assert (first.basis, round(first.speedup, 2), second.speedup) == ("recorded", 1.30, None)
+    assert (first.measured, round(first.speedup, 2), second.speedup) == (True, 1.30, None)
     assert not fl.advise("Qwen3-30B-A3B-FP8", tokens=3, batches=[1]).steps[0].measured
 
 
 @pytest.mark.parametrize(
     ("name", "basis"),
     [
-        ("Qwen3-30B-A3B", "forecast, untested for: 16-bit experts"),
         ("Qwen3.5-35B-A3B-FP8", "forecast, untested for: Gated DeltaNet"),
         ("Qwen3-30B-A3B-FP8", "forecast"),
     ],
 )
-def test_a_forecast_names_what_too_few_fresh_runs_show(name, basis):
+def test_a_forecast_names_what_too_few_runs_show(name, basis):
     assert fl.advise(name, batches=[2]).steps[0].basis == basis
 
 

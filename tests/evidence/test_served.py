@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from fusedlib.errors import InputError
-from fusedlib.evidence.run import load_run, load_runs
+from fusedlib.evidence.run import load_run
 from fusedlib.evidence.served import one_layer
 from fusedlib.evidence.summary import Summary
 from fusedlib.ops.decode_attention.cached import cached_kernel
 from fusedlib.ops.gated_delta.prepare import delta_prepare_kernel
 from fusedlib.paths import RECORDED_RUNS
 from fusedlib.report.brief import brief_document
-from fusedlib.report.headline import served_headline
+from fusedlib.report.headline import http_sentence, served_headline
 from fusedlib.report.render import Document
 from fusedlib.report.served_view import ServedView
 from fusedlib.report.summary import summary_document
@@ -93,7 +93,8 @@ def test_of_a_servers_unproven_harms_the_largest_is_named():
 
 def test_a_step_that_stayed_the_engines_says_so_in_its_label():
     cut = load_run(RECORDED_RUNS / "h200" / "served.Qwen3-30B-A3B-FP8.4-layers.json")
-    assert "(0.89x, above the batch limit)" in Summary([served_run(), cut]).advice("decode_layer")
+    advice = Summary([served_run(), replace(cut, kernel_hashes={})]).advice("decode_layer")
+    assert "(0.89x, above the batch limit)" in advice
     assert "above" not in Summary([served_run()]).served[0].label
 
 
@@ -104,11 +105,13 @@ def test_a_verdict_on_fresh_and_stale_runs_is_partly_stale():
 
 
 def test_a_figure_marks_only_its_stale_models():
-    figure = ServedView(Summary(load_runs())).by_batch()
+    stale = served_run(model="Old", kernel_hashes={"linear": "0" * 16})
+    figure = ServedView(Summary([served_run(), stale])).by_batch()
     labels = [button.label for button in figure.layout.updatemenus[0].buttons]
-    marked = {label.split(",")[0] for label in labels if "H200, stale" in label}
-    assert "Qwen3-8B" not in marked
-    assert "DeepSeek-V2-Lite" in marked
+    assert {label.split(",")[0]: "stale" in label for label in labels} == {
+        "Model": False,
+        "Old": True,
+    }
     assert "stale" not in figure.layout.xaxis.title.text
 
 
@@ -124,18 +127,31 @@ def test_two_servers_give_a_time_per_token_for_each_engine_and_workload():
     assert "| 1 | 900 / 250 | 5.73 | 4.28 | 1.34x (1.17 to 1.54) |" in table
 
 
-def test_the_headline_has_a_stale_or_unfused_model_only_if_it_has_no_other():
+def test_the_sentence_on_http_has_stale_runs_only_if_it_has_no_other():
+    run = load_run(RECORDED_RUNS / "h200" / "servers.Qwen3-14B-FP8-dynamic.json")
+    other = load_run(RECORDED_RUNS / "h200" / "servers.sglang.Qwen3-14B-FP8.json")
+    stale = replace(run, kernel_hashes={"linear": "0" * 16})
+    assert http_sentence(Summary([stale]).http_points()).endswith("1 to 32 (stale). ")
+    mixed = http_sentence(Summary([stale, replace(other, kernel_hashes={})]).http_points())
+    assert ("sglang" in mixed, "vllm" in mixed, "stale" in mixed) == (True, False, False)
+
+
+def test_the_headline_has_a_stale_cut_or_unfused_model_only_if_it_has_no_other():
     stale = served_run(model="Old", kernel_hashes={"linear": "0" * 16})
     unfused = served_run(model="Large")
     steps = unfused.served[0].steps
     steps[:] = [replace(step, launches=None) for step in steps]
+    cut = served_run(model="Short")
+    cut.served[0].subject.cuts["layers"] = "4 of its 48 layers"
 
     def headline(*runs):
         return Document(served_headline(Summary(runs).served_of())).markdown()
 
-    text = headline(served_run(), stale, unfused)
-    assert ("| Model " in text, "Old" in text, "Large" in text) == (True, False, False)
-    assert "table omits" in text
+    text = headline(served_run(), stale, unfused, cut)
+    assert [name for name in ("| Model ", "Old", "Large", "Short") if name in text] == ["| Model "]
+    assert "table omits stale runs." in headline(served_run(), stale)
+    assert "table omits cut models." in headline(stale, cut)
+    assert "Cut to fit: Short" in headline(cut)
     assert "table omits" not in headline(served_run())
     assert "stale" in headline(stale)
     assert "Large" in headline(unfused)

@@ -46,6 +46,12 @@ def test_each_family_decodes_as_vllm_does(tmp_path, family):
         assert 0 < typical_distance(arms) < 0.03
 
 
+@pytest.mark.parametrize(("experts", "limit"), [(16, 32), (8, 16)])
+def test_the_limit_follows_the_loaded_experts(tmp_path, experts, limit):
+    with started(tmp_path, "mixtral", num_local_experts=experts) as arms:
+        assert f"decode steps of up to {limit} tokens" in arms.log
+
+
 @pytest.mark.parametrize(("limit", "batches"), [(32, [1, 3, 8, 20]), (8, [1, 3, 8, 8, 1, 3, 8])])
 def test_logits_are_decoded_in_batches_that_take_the_chain(limit, batches):
     assert accuracy.logit_batches(32, limit) == batches

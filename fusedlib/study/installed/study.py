@@ -76,7 +76,7 @@ class VllmStudy:
         """The largest batch in which accuracy is measured."""
         if run.fusion == DECODE_LAYER:
             check_model(self.config, float16=False)
-            self.limit = min(LIMIT, batch_limit())
+            self.limit = min(LIMIT, batch_limit(self.model.experts, self.model.top_k))
         self.logit_batches = accuracy.logit_batches(options.logit_prompts, self.limit)
         self.name = (folder.resolve().name if folder.is_dir() else options.model) + self._changes()
         self.logit_tokens = options.logit_tokens or (320 if self.pretrained else 32)
@@ -126,8 +126,7 @@ class VllmStudy:
             settings["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafts}
         if not self.pretrained:
             settings |= {"load_format": "dummy", "skip_tokenizer_init": True}
-        routed = getattr(self.text, "num_experts_per_tok", None)
-        if routed and needs_triton_experts(self.config, "auto"):
+        if self.model.experts and needs_triton_experts(self.config, "auto"):
             settings["moe_backend"] = "triton"
         if self.model.delta and torch.cuda.is_available():  # FlashInfer's takes minutes to build
             settings["additional_config"] = {"gdn_prefill_backend": "triton"}
