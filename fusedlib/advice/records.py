@@ -97,6 +97,11 @@ class Records:
         return [sample.point.run for sample in self.samples + self.taught]
 
     def estimate(self, shape: Shape, batch: int, context: int) -> Estimate:
+        step_work = work(shape, batch, context, self.bandwidth)
+        found = Estimate(batch, context, step_work.floor, "")
+        if batch * shape.tokens > shape.limit:
+            why = f"above {shape.limit} tokens a step, " * bool(shape.limit)
+            return found._replace(basis=f"{why}the engine's own kernels run", speedup=1.0)
         if sample := self._recorded(shape, batch, context):
             step, speedup = sample.point.step, sample.point.speedup
             basis = "recorded" + ", stale" * sample.point.run.stale
@@ -104,11 +109,6 @@ class Records:
                 batch, step.context, sample.work.floor, basis, sample.stock, sample.ours,
                 speedup.value, speedup.interval, measured=True,
             )  # fmt: skip
-        step_work = work(shape, batch, context, self.bandwidth)
-        found = Estimate(batch, context, step_work.floor, "")
-        if batch * shape.tokens > shape.limit:
-            why = f"above {shape.limit} tokens a step, " * bool(shape.limit)
-            return found._replace(basis=f"{why}the engine's own kernels run", speedup=1.0)
         if (error := self.worst_error) is None:
             few = f"fewer than {FEWEST_MODELS} models are" if self.samples else "no model is"
             return found._replace(basis=f"no forecast: {few} timed in process on this GPU")
@@ -136,7 +136,7 @@ class Records:
             for sample in (samples(self._here, shape.tokens) if shape.tokens > 1 else self.samples)
             if sample.point.step.batch == batch
             and abs(sample.point.step.context - context) <= _SAME_CONTEXT * context
-            and sample.chained == (batch * shape.tokens <= shape.limit)
+            and sample.chained
             and sample.shape.identity == shape.identity
         )
         return next(found, None)

@@ -45,7 +45,7 @@ class Chain:
         if not self.report.fused:
             raise refusal(f"it can take no block of this model\n{self.report}")
         routed = (block.ours for block in self.blocks if isinstance(block.ours, layers.Moe))
-        limits = (batch_limit(len(moe.down.values), moe.routing["top_k"]) for moe in routed)
+        limits = (batch_limit(len(moe.router.values), moe.routing["top_k"]) for moe in routed)
         self.limit = min(limits, default=batch_limit())
         self.launches: dict[int, tuple[int, int]] = {}
         """For each token count in a CUDA graph: our launches that use PDL, and all of ours."""

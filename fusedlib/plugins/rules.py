@@ -6,13 +6,15 @@ from typing import Any
 
 from fusedlib.errors import InputError, Unavailable
 from fusedlib.evidence.model_records import DECODE_LAYER
-from fusedlib.limits import GEMV_TOKENS, HEAD_DIMS, MOST_TOKENS_EACH
+from fusedlib.limits import HEAD_DIMS, MOST_TOKENS_EACH
 
 LIMIT = 32
 """The most tokens in a step that takes the chain: the largest batch with a recorded gain."""
 _HIGHEST_LIMIT = 256
 _TOKENS_AN_EXPERT = 4
-"""The largest mean with a recorded gain. Above it, `experts` takes a wider tile."""
+"""Above this mean, `experts` takes a wider tile, whose only recorded timing is a loss."""
+_FEW_EXPERTS_LIMIT = 8
+"""For a model that would pass that mean: the largest batch with a recorded gain, on Mixtral."""
 
 MODEL_TYPES = (
     "deepseek_v2", "deepseek_v3", "glm4_moe", "granite", "granitemoe", "llama", "mistral",
@@ -80,10 +82,7 @@ def attention_obstacles(
 def batch_limit(experts: int = 0, top_k: int = 0) -> int:
     """The most tokens in a step, for a model whose tokens each take `top_k` of so many experts."""
     if not (text := os.environ.get("FUSEDLIB_MAX_BATCH", "").strip()):
-        limit = LIMIT
-        while limit > GEMV_TOKENS and limit * top_k > _TOKENS_AN_EXPERT * experts:
-            limit //= 2
-        return limit
+        return LIMIT if LIMIT * top_k <= _TOKENS_AN_EXPERT * experts else _FEW_EXPERTS_LIMIT
     if not (text.isdecimal() and 1 <= int(text) <= _HIGHEST_LIMIT):
         raise InputError(f"FUSEDLIB_MAX_BATCH must be from 1 to {_HIGHEST_LIMIT}; got {text!r}")
     return int(text)

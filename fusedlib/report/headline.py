@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from statistics import median
 
 from fusedlib.evidence.model_records import DECODE_LAYER
@@ -18,14 +19,11 @@ _LAUNCH = {
     "vllm": "vllm serve MODEL",
     "sglang": "python -m sglang.launch_server --model-path MODEL",
 }
-_WANTED: dict[str, Callable[[list[ServedPoint]], list[ServedPoint]]] = {
-    "cut models": lambda group: [point for point in group if not point.served.subject.cuts],
-    "models that were timed only above the batch limit": lambda group: (
-        group if any(point.step.launches for point in group) else []
-    ),
-    "stale runs": lambda group: [point for point in group if not point.run.stale],
+_OMITTED: dict[str, Callable[[ServedPoint], object]] = {
+    "cut models": lambda point: point.served.subject.cuts,
+    "steps above the batch limit": lambda point: not point.step.launches,
+    "stale runs": lambda point: point.run.stale,
 }
-"""What the headline omits, each with what is then left of one model's points."""
 
 
 def model_key(point: ServedPoint) -> tuple[str, str, str]:
@@ -53,11 +51,11 @@ def leading(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
 
 def _sifted(points: Sequence[ServedPoint]) -> tuple[list[list[ServedPoint]], list[str]]:
     """The leading groups, and what was left out of them."""
-    groups, omitted = by_model(points), []
-    for what, kept in _WANTED.items():
-        if (fewer := list(filter(None, map(kept, groups)))) and fewer != groups:
-            groups, omitted = fewer, [*omitted, what]
-    return groups, omitted
+    kept, omitted = [point for point in points if point.plain], []
+    for what, omits in _OMITTED.items():
+        if 0 < len(fewer := list(filterfalse(omits, kept))) < len(kept):
+            kept, omitted = fewer, [*omitted, what]
+    return by_model(kept), omitted
 
 
 def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
@@ -117,16 +115,19 @@ def http_headline(points: Sequence[HttpPoint]) -> list[Block]:
 
 def http_sentence(points: Sequence[HttpPoint]) -> str:
     """For each engine, the range of speed-ups in the fresh comparisons, or in all if none is."""
-    fresh = [point for point in points if not point.run.stale]
-    found: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for point in fresh or points:
+    found: dict[str, list[HttpPoint]] = defaultdict(list)
+    for point in points:
         if point.speedup:
-            found[point.engine].append((point.speedup.value, point.workload[0]))
-    return "".join(
-        f"Over HTTP, {engine} gains {extent((gain for gain, _ in pairs), '{:.2f}x')} in TPOT "
-        f"at concurrency {extent((size for _, size in pairs), '{}')}{' (stale)' * (not fresh)}. "
-        for engine, pairs in found.items()
-    )
+            found[point.engine].append(point)
+    return "".join(map(_http_range, found.values()))
+
+
+def _http_range(points: list[HttpPoint]) -> str:
+    fresh = [point for point in points if not point.run.stale]
+    gains = extent((p.speedup.value for p in fresh or points if p.speedup), "{:.2f}x")
+    sizes = extent((point.workload[0] for point in fresh or points), "{}")
+    stale = " (stale)" * (not fresh)
+    return f"Over HTTP, {points[0].engine} gains {gains} in TPOT at concurrency {sizes}{stale}. "
 
 
 def workload(point: ServedPoint) -> list[str]:

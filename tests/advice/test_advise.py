@@ -157,7 +157,7 @@ def test_no_recorded_model_loses_under_its_default_limit():
 
 def test_a_model_with_few_experts_has_a_lower_limit_and_a_loss_above_it(monkeypatch):
     (step,) = fl.advise("Mixtral-8x7B-FP8", batches=[32]).steps
-    assert step.basis.startswith("above 16 tokens a step")
+    assert step.basis.startswith("above 8 tokens a step")
     monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "32")
     advice = fl.advise("Mixtral-8x7B-FP8", batches=[32])
     assert advice.steps[0].surely_loses
@@ -177,6 +177,11 @@ def test_under_a_raised_limit_a_loss_is_forecast(served, changed, monkeypatch):
     assert all(step.loses and not step.measured for step in advice.steps)
     assert ["beyond" in step.basis for step in advice.steps] == [False, True]
     assert "FUSEDLIB_MAX_BATCH=8" in advice.to_json()["launch"]
+
+
+def test_noise_between_two_arms_on_the_engines_kernels_is_no_loss():
+    advice = fl.advise("Qwen3-30B-A3B-FP8", batches=[256], context=256).to_json()
+    assert (advice["steps"][0]["speedup"], advice["losses"]) == (1, [])
 
 
 def test_a_record_does_not_count_above_the_limit_that_is_set(monkeypatch):

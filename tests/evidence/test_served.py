@@ -127,13 +127,15 @@ def test_two_servers_give_a_time_per_token_for_each_engine_and_workload():
     assert "| 1 | 900 / 250 | 5.73 | 4.28 | 1.34x (1.17 to 1.54) |" in table
 
 
-def test_the_sentence_on_http_has_stale_runs_only_if_it_has_no_other():
-    run = load_run(RECORDED_RUNS / "h200" / "servers.Qwen3-14B-FP8-dynamic.json")
-    other = load_run(RECORDED_RUNS / "h200" / "servers.sglang.Qwen3-14B-FP8.json")
-    stale = replace(run, kernel_hashes={"linear": "0" * 16})
-    assert http_sentence(Summary([stale]).http_points()).endswith("1 to 32 (stale). ")
-    mixed = http_sentence(Summary([stale, replace(other, kernel_hashes={})]).http_points())
-    assert ("sglang" in mixed, "vllm" in mixed, "stale" in mixed) == (True, False, False)
+def test_the_sentence_on_http_has_an_engines_stale_runs_only_if_it_has_no_other():
+    def recorded(name, **hashes):
+        run = load_run(RECORDED_RUNS / "h200" / f"servers.{name}.json")
+        return replace(run, kernel_hashes=hashes)
+
+    runs = [recorded(name, linear="0") for name in ("Qwen3-30B-A3B-FP8", "sglang.Qwen3-14B-FP8")]
+    text = http_sentence(Summary([*runs, recorded("Qwen3-14B-FP8-dynamic")]).http_points())
+    assert "vllm 0.36.0 gains 1.21x to 1.27x in TPOT at concurrency 1 to 32. " in text
+    assert "sglang 0.5.23 gains 1.28x to 1.34x in TPOT at concurrency 1 to 8 (stale). " in text
 
 
 def test_the_headline_has_a_stale_cut_or_unfused_model_only_if_it_has_no_other():

@@ -7,7 +7,7 @@ from fusedlib.plugins.rules import batch_limit
 
 @pytest.mark.parametrize(
     ("experts", "top_k", "limit"),
-    [(0, 0, 32), (128, 8, 32), (64, 6, 32), (32, 4, 32), (40, 8, 16), (8, 2, 16), (2, 2, 8)],
+    [(0, 0, 32), (128, 8, 32), (64, 6, 32), (32, 4, 32), (63, 8, 8), (8, 2, 8), (2, 2, 8)],
 )
 def test_the_default_limit_falls_where_few_experts_share_the_tokens(experts, top_k, limit):
     assert batch_limit(experts, top_k) == limit

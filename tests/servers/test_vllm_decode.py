@@ -46,7 +46,7 @@ def test_each_family_decodes_as_vllm_does(tmp_path, family):
         assert 0 < typical_distance(arms) < 0.03
 
 
-@pytest.mark.parametrize(("experts", "limit"), [(16, 32), (8, 16)])
+@pytest.mark.parametrize(("experts", "limit"), [(16, 32), (8, 8)])
 def test_the_limit_follows_the_loaded_experts(tmp_path, experts, limit):
     with started(tmp_path, "mixtral", num_local_experts=experts) as arms:
         assert f"decode steps of up to {limit} tokens" in arms.log
