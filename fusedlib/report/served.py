@@ -102,8 +102,14 @@ def start_blocks(run: Run, served: Served) -> list[Block]:
 
 
 def _in_headline_order(points: Sequence[ServedPoint]) -> list[ServedPoint]:
+    """Cut models come last, as do a model's steps above the batch limit."""
     order = [model_key(group[0]) for group in by_model(points)]
-    return sorted(points, key=lambda point: [*order, model_key(point)].index(model_key(point)))
+
+    def place(point: ServedPoint) -> tuple[bool, int, bool]:
+        key, cut = model_key(point), bool(point.served.subject.cuts)
+        return cut, [*order, key].index(key), not point.step.launches
+
+    return sorted(points, key=place)
 
 
 def _by_place(points: Sequence[ServedPoint]) -> dict[tuple[str, str], list[ServedPoint]]:
