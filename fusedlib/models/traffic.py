@@ -1,6 +1,8 @@
 """The bytes that one rank must read in a decode step. Over the bandwidth, they are its floor."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 
 from fusedlib.models.model import SHARED, Layer, Model
@@ -24,9 +26,27 @@ def step_bytes(
     uniform routing gives. `tokens` are those of each request, which are several in a speculative
     verify step. Activations, norms, biases and sinks are too small to count.
     """
-    stored = quantization(model.config, model.source)
+    always, each_expert = _weight_bytes(model)
     used = distinct_experts(model, batch * tokens) if experts is None else experts
-    found = dict.fromkeys(("gemm", "experts", "attention"), 0.0)
+    cache = sum(
+        count * _cache_bytes(model, layer, context, cache_itemsize, tokens)
+        for layer, count in Counter(model.layers).items()
+    )
+    head = -(-model.size("vocab_size") // model.ranks) * model.hidden * ITEMSIZE
+    found = {
+        "gemm": always,
+        "experts": each_expert * used,
+        "attention": batch * cache,
+        "head": head,
+    }
+    return {kind: round(size) for kind, size in found.items()}
+
+
+@lru_cache
+def _weight_bytes(model: Model) -> tuple[float, float]:
+    """Over all layers: the matrices that every step reads, and one routed expert of each layer."""
+    stored = quantization(model.config, model.source)
+    always = each_expert = 0.0
     for index, layer in enumerate(model.layers):
         for module, count in weights(model, layer):
             narrow = (
@@ -34,12 +54,10 @@ def step_bytes(
             )
             size = count * (stored.itemsize if stored and narrow else ITEMSIZE)
             if module == "mlp.experts":
-                found["experts"] += size * used / model.experts
+                each_expert += size / model.experts
             else:
-                found["gemm"] += size
-        found["attention"] += batch * _cache_bytes(model, layer, context, cache_itemsize, tokens)
-    found["head"] = -(-model.size("vocab_size") // model.ranks) * model.hidden * ITEMSIZE
-    return {kind: round(size) for kind, size in found.items()}
+                always += size
+    return always, each_expert
 
 
 def distinct_experts(model: Model, tokens: int) -> float:
