@@ -15,7 +15,7 @@ _MORE = "For more, add --fusion NAME, --model NAME or --full; --json is for scri
 
 def brief_document(summary: Summary) -> Document:
     """The served results, and then the kernels: in a sentence, or in a table if there is room."""
-    blocks = served_headline(summary.served_of())
+    blocks = served_headline(summary.served_of(), ends=5)
     timed = next((device for device in summary.by_device if device.kernels), None)
     if summary.served_of():
         over_http = http_sentence(summary.http_points())

@@ -51,18 +51,25 @@ def leading(points: Sequence[ServedPoint]) -> list[list[ServedPoint]]:
 
 def _sifted(points: Sequence[ServedPoint]) -> tuple[list[list[ServedPoint]], list[str]]:
     """The leading groups, and what was left out of them."""
-    kept, omitted = [point for point in points if point.plain], []
+    kept = [point for point in points if point.plain]
+    omitted: list[str] = []
     for what, omits in _OMITTED.items():
         if 0 < len(fewer := list(filterfalse(omits, kept))) < len(kept):
             kept, omitted = fewer, [*omitted, what]
     return by_model(kept), omitted
 
 
-def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
-    """One row for each model and engine, where it was measured, and the launch line."""
+def served_headline(points: Sequence[ServedPoint], ends: int | None = None) -> list[Block]:
+    """One row for each model and engine, where it was measured, and the launch line.
+
+    ends: keep only so many rows from the top, and as many from the bottom.
+    """
     groups, omitted = _sifted(points)
     if not groups:
         return [Paragraph(NONE_SERVED, "warning")]
+    if ends and (between := len(groups) - 2 * ends) > 1:
+        groups = groups[:ends] + groups[-ends:]
+        omitted.append(f"{between} rows between the first and the last {ends}")
     firsts = [group[0] for group in groups]
     shared, own = conditions(list(map(workload, firsts)))
     rows: list[list[Line]] = []
@@ -82,7 +89,7 @@ def served_headline(points: Sequence[ServedPoint]) -> list[Block]:
     lines = [
         f"FUSEDLIB_FUSIONS={DECODE_LAYER} {_LAUNCH[name]}" for name in engines if name in _LAUNCH
     ]
-    omits = f" The table omits {' and '.join(omitted)}." * bool(omitted)
+    omits = f" The table omits: {', '.join(omitted)}." * bool(omitted)
     caption = Caption(_caption(groups, shared) + omits)
     return [table.without_empty_columns(NONE), caption, Code("\n".join(lines), "shell")]
 

@@ -151,12 +151,19 @@ def test_the_headline_has_a_stale_cut_or_unfused_model_only_if_it_has_no_other()
 
     text = headline(served_run(), stale, unfused, cut)
     assert [name for name in ("| Model ", "Old", "Large", "Short") if name in text] == ["| Model "]
-    assert "table omits stale runs." in headline(served_run(), stale)
-    assert "table omits cut models." in headline(stale, cut)
+    assert "table omits: stale runs." in headline(served_run(), stale)
+    assert "table omits: cut models." in headline(stale, cut)
     assert "Cut to fit: Short" in headline(cut)
     assert "table omits" not in headline(served_run())
     assert "stale" in headline(stale)
     assert "Large" in headline(unfused)
+
+
+def test_the_bare_summary_keeps_the_largest_and_the_smallest_gains_of_many_models():
+    runs = [served_run(model=f"Model-{n:02}", on_us=2000 + 100 * n) for n in range(14)]
+    text = brief_document(Summary(runs)).markdown()
+    assert [n for n in range(14) if f"| Model-{n:02} " in text] == [*range(5), *range(9, 14)]
+    assert "4 rows between the first and the last 5" in text
 
 
 @pytest.mark.parametrize("first", [cached_kernel, delta_prepare_kernel])
