@@ -131,9 +131,9 @@ def http_sentence(points: Sequence[HttpPoint]) -> str:
 
 def _http_range(points: list[HttpPoint]) -> str:
     fresh = [point for point in points if not point.run.stale]
-    gains = extent((p.speedup.value for p in fresh or points if p.speedup), "{:.2f}x")
-    sizes = extent((point.workload[0] for point in fresh or points), "{}")
-    stale = " (stale)" * (not fresh)
+    shown, stale = (fresh, "") if fresh else (points, " (stale)")
+    gains = extent((point.speedup.value for point in shown if point.speedup), "{:.2f}x")
+    sizes = extent((point.workload[0] for point in shown), "{}")
     return f"Over HTTP, {points[0].engine} gains {gains} in TPOT at concurrency {sizes}{stale}. "
 
 

@@ -161,7 +161,7 @@ def test_a_model_with_few_experts_has_a_lower_limit_and_a_loss_above_it(monkeypa
     monkeypatch.setenv("FUSEDLIB_MAX_BATCH", "32")
     advice = fl.advise("Mixtral-8x7B-FP8", batches=[32])
     assert advice.steps[0].surely_loses
-    assert advice.to_json()["max_batch"] <= 16
+    assert advice.to_json()["max_batch"] == 16
 
 
 def test_a_stale_loss_still_limits_the_launch_line(served):
